@@ -18,6 +18,7 @@ enum {
     TARGET_SAMPLE = -1,      // in Pick.target
     TOP_NONE = -1,           // in Pick.top
     AFTER_ANY = -1,          // in Ban.after
+    STATE_EMPTY = -1,        // in Span.state_from: zeros, before a sequence's first token
     TOKEN_NOT_FINITE = -1,   // in Results.tokens: a logit was NaN or infinite
     TOKEN_NONE_ALLOWED = -2, // in Results.tokens: the masks left nothing to sample
 };
@@ -61,6 +62,9 @@ typedef struct {
     int32_t slot;
     int32_t first_row, length;
     int32_t first_position;
+    // Records of recurrent state, which may be the same. No other span of the batch reads or writes
+    // `state_to`.
+    int32_t state_from, state_to;
 } Span;
 
 // An id, below Limits.vocab, that one pick may not sample. A pick's bans may repeat an id.
@@ -93,6 +97,7 @@ typedef struct {
     int top_count;         // the sum of the picks' tops
     int ban_count;
     const Ban *bans;
+    bool reports_experts;
 } Batch;
 
 typedef struct {
@@ -104,4 +109,6 @@ typedef struct {
     // [top_count]: likeliest first, and among equals the lowest id first.
     const int32_t *top_ids;
     const float *top_logprobs;
+    // [row_count][Mixture.layers][per_token], best first, if the batch reports them.
+    const uint16_t *experts;
 } Results;

@@ -7,6 +7,8 @@
 //   forward(trunk)      where trunk calls embed, then for each sublayer
 //                           attention_input, attention, project_add
 //                       or  gated_input, project_add
+//                       or  project_input, recur, project_add
+//                       or  experts
 //   head, sample        for one slice of the picks after another
 //   end_step()          and later, poll_step() for the results
 //
@@ -22,7 +24,7 @@
 #include "common/number.h"
 #include "common/status.h"
 #include "kernels/batch.h"
-#include "kernels/encoding.h"
+#include "kernels/kv.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -83,7 +85,7 @@ typedef struct {
     const float *bias; // [rows], or NULL
 } Linear;
 
-// y = weight x / sqrt(mean(x^2) + epsilon), in float32.
+// y = weight x / sqrt(mean(x^2) + epsilon), in float32. With no weight, y = x.
 typedef struct {
     const float *weight;
     float epsilon;
@@ -94,8 +96,28 @@ typedef struct {
 typedef struct {
     int query, kv;
     int group, offset;
-    int size; // channels per head; even
+    int size;      // channels per head; even
+    int unrotated; // the last channels, perhaps all, that position does not turn; even
+    bool gated;    // each query head is followed by as many gates, whose sigmoids weigh its output
 } Heads;
+
+typedef enum { RECURRENCE_NONE, RECURRENCE_MAMBA2, RECURRENCE_DELTA } RecurrenceKind;
+
+// This rank's share of each recurrent layer: whole groups of heads that share a key and a query.
+typedef struct {
+    RecurrenceKind kind;
+    int groups; // perhaps 0
+    int heads;  // in a group
+    int key_size, value_size;
+    int taps; // of the convolutions: 2 to 4
+} Recurrence;
+
+// The sizes of the layers of experts; all 0 without any.
+typedef struct {
+    int layers;             // that have a router
+    int experts, per_token; // of the whole model
+    int width;              // this rank's share of a routed expert's inner width
+} Mixture;
 
 // Sums and gathers across the ranks, in place, ordered with the back end's other work.
 typedef struct Collective {
@@ -107,7 +129,7 @@ typedef struct Collective {
 
 // The sizes that a back end must be ready for. They hold for its whole life.
 typedef struct {
-    DType type;         // of the KV cache, and of the matrices
+    DType type;         // of the matrices, and of a KV cache of floats
     int max_rows;       // tokens in a step, and so spans and picks too
     int max_slots;      // live sequences
     int max_length;     // tokens in a sequence
@@ -115,7 +137,7 @@ typedef struct {
     int max_logit_rows; // picks in one call of head and sample
     int max_top;        // the largest Pick.top; at most `vocab` and MAX_TOP_LOGPROBS
     int hidden;         // width of the residual
-    int intermediate;   // this rank's share of the widest MLP
+    int intermediate;   // this rank's share of the widest MLP or shared expert
     int vocab;          // ids that have a logit
     int sampled_vocab;  // ids from here on are padding: in the softmax of raw logprobs, never
                         // sampled
@@ -123,7 +145,15 @@ typedef struct {
                         // Rank r has ids from r * vocab_shard; rows past `vocab` hold zeros.
     Heads heads;
     const Collective *collective; // host, borrowed; never called when it has one rank
+    KvType kv_type;
+    Mixture mixture;
+    Recurrence recurrence;
 } Limits;
+
+// The activations that each query head needs in AttentionInputOp.queries.
+static inline int query_room(const Limits *limits) {
+    return limits->heads.size * (1 + limits->heads.gated + (limits->kv_type != KV_FLOATS));
+}
 
 // Activations are row-major and dense: `float` where so typed, else Backend.activation_type.
 
@@ -134,17 +164,21 @@ typedef struct {
 } EmbedOp;
 
 // Normalizes the residual, projects it to queries, keys and values, normalizes each query and key
-// head if asked, rotates them by position, and stores the keys and values in the cache.
+// head if asked, rotates them by position, and stores the keys and values in the cache. kv.h says
+// what more a quantized cache takes.
 typedef struct {
-    void *queries; // [rows][heads.query][heads.size]
-    void *cache;   // this layer's blocks, of kv_block_bytes each, in the back end's own layout
+    // Room for [rows][heads.query][query_room]. With no gates and a cache of floats, it gets just
+    // the queries; else it is in the back end's own layout.
+    void *queries;
+    void *cache; // this layer's blocks, of kv_block_bytes each, in the back end's own layout
     const float *residual;
     Norm norm;
     Linear query, key, value;
     Norm query_norm, key_norm; // [heads.size]; a NULL weight skips them
-    // [max_length][heads.size]: for each position the cosines, then the sines, of the heads.size/2
-    // angles. Channel i is paired with channel i + heads.size/2.
+    // [max_length][n], where n = heads.size - heads.unrotated: for each position the cosines, then
+    // the sines, of the n/2 angles. Channel i is paired with channel i + n/2.
     const float *rope;
+    const float *key_scales, *value_scales; // [heads.kv]: kv_row_scale's `calibrated`; or NULL
 } AttentionInputOp;
 
 // Causal attention of each row over its sequence's keys, which are all in the cache by now.
@@ -154,7 +188,13 @@ typedef struct {
     const void *cache;
     float scale;
     int window; // a row sees this many keys at most, its own among them; 0 for all
+    const AttentionInputOp *input; // host: what came before; needed only for a quantized cache
 } AttentionOp;
+
+// The bias that a quantized cache's keys lack, or NULL.
+static inline const float *bias_left_out(const AttentionInputOp *op) {
+    return op->key_norm.weight ? NULL : op->key.bias;
+}
 
 // output = silu(gate x) * (up x), where x is the normalized residual. The project_add that follows
 // may finish this work, and need not write `output` if that is its own input.
@@ -191,6 +231,12 @@ typedef struct {
     float *logits; // as HeadOp left them; overwritten
     int first, count;
 } SampleOp;
+
+typedef struct ExpertsOp ExpertsOp;           // in experts.h
+typedef struct ProjectInputOp ProjectInputOp; // in recurrence.h
+typedef struct RecurOp RecurOp;
+typedef struct TapOp TapOp; // in taps.h
+typedef struct CacheTapOp CacheTapOp;
 
 typedef struct Ops Ops;
 
@@ -263,7 +309,8 @@ struct Ops {
     // with the same address; it forgets all slots.
     bool (*configure)(Backend *backend, const Limits *limits, Error *err);
     size_t (*workspace_bytes)(const Backend *backend);
-    size_t (*kv_block_bytes)(const Backend *backend); // one block of one layer, keys and values
+    size_t (*kv_block_bytes)(const Backend *backend);     // one block of one layer, keys and values
+    size_t (*state_record_bytes)(const Backend *backend); // one record of one recurrent layer
     bool (*attach)(Backend *backend, void *workspace, Error *err);
 
     // Steps. The batch is on the host, has been validated, and stays valid until end_step.
@@ -281,6 +328,11 @@ struct Ops {
     void (*attention)(Backend *backend, const AttentionOp *op);
     void (*gated_input)(Backend *backend, const GatedInputOp *op);
     void (*project_add)(Backend *backend, const ProjectAddOp *op);
+    void (*experts)(Backend *backend, const ExpertsOp *op);
+    void (*project_input)(Backend *backend, const ProjectInputOp *op);
+    void (*recur)(Backend *backend, const RecurOp *op);
+    void (*tap)(Backend *backend, const TapOp *op);
+    void (*tap_cache)(Backend *backend, const CacheTapOp *op);
     void (*head)(Backend *backend, const HeadOp *op);
     void (*sample)(Backend *backend, const SampleOp *op);
 };
