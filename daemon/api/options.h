@@ -26,7 +26,10 @@ typedef struct {
     bool dummy_weights, skip_tokenizer, model_sampling_defaults;
     GroupOptions group;
 
-    const char *device, *dtype;
+    const char *device, *dtype, *kv_cache_dtype;
+    const char *fake_weights, *fake_activations, *fake_kv; // "fp8", "nvfp4" or ""
+    bool observes;                                         // the ranks keep maxima, to calibrate
+    bool expert_parallel;
     int threads;
     bool eager, deterministic;
     int64_t seed;

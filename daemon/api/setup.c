@@ -8,6 +8,12 @@ void setup_describe(Worker__Setup *setup, const ServeOptions *options, const Ser
     setup->quantization_config = (char *)options->quantization_config;
     setup->device = (char *)options->device;
     setup->dtype = (char *)options->dtype;
+    setup->kv_cache_dtype = (char *)options->kv_cache_dtype;
+    setup->fake_weights = (char *)options->fake_weights;
+    setup->fake_activations = (char *)options->fake_activations;
+    setup->fake_kv = (char *)options->fake_kv;
+    setup->observes = options->observes;
+    setup->expert_parallel = options->expert_parallel;
     setup->dummy_weights = options->dummy_weights;
     setup->seed = options->seed;
     setup->threads = options->threads;

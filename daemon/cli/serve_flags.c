@@ -9,7 +9,7 @@ enum { DEFAULT_PORT = 8000, UNSET = -1 };
 // The values of flags that are words here, and something else in the options.
 typedef struct {
     const char *launcher, *load_format, *logprobs_mode, *generation_config;
-    const char *tool_parser, *reasoning_parser;
+    const char *tool_parser, *reasoning_parser, *fake_quant;
     json_t *quantization;
     bool quiet;
 } Words;
@@ -31,6 +31,35 @@ static void interpret(ServeOptions *options, const Words *words) {
                                             [LAUNCHER_NONE] = "none"};
     while (strcmp(launchers[options->group.launcher], words->launcher) != 0)
         options->group.launcher++;
+}
+
+// A list such as "nvfp4,kv=fp8". A format alone stands for the weights and the activations.
+static void read_fake_quant(ServeOptions *options, const char *scheme, const char *command) {
+    char *list = xstrdup(scheme);
+    for (char *rest = list; rest;) {
+        char *format = strsep(&rest, ",");
+        const char *part = strchr(format, '=') ? strsep(&format, "=") : NULL;
+        const char *known = strcmp(format, "fp8") == 0     ? "fp8"
+                            : strcmp(format, "nvfp4") == 0 ? "nvfp4"
+                                                           : NULL;
+        const bool weights = !part || strcmp(part, "weights") == 0,
+                   activations = !part || strcmp(part, "activations") == 0,
+                   kv = part && strcmp(part, "kv") == 0;
+        if (!known || !(weights || activations || kv))
+            usage_error(command,
+                        "--fake-quant is \"%s\", but must be fp8, nvfp4, or a list such as "
+                        "weights=nvfp4,activations=fp8,kv=fp8",
+                        scheme);
+        options->fake_weights = weights ? known : options->fake_weights;
+        options->fake_activations = activations ? known : options->fake_activations;
+        options->fake_kv = kv ? known : options->fake_kv;
+    }
+    free(list);
+    if (*options->fake_weights && (*options->quantization || *options->quantization_config))
+        usage_error(command, "--fake-quant and --quantization would both round the weights");
+    if (*options->fake_kv &&
+        (strstr(options->kv_cache_dtype, "8") || strcmp(options->kv_cache_dtype, "nvfp4") == 0))
+        usage_error(command, "--fake-quant and --kv-cache-dtype would both round the KV cache");
 }
 
 // Names go into JSON and into the labels of metrics.
@@ -81,6 +110,10 @@ void serve_flags_read(ServeFlags *server, int argc, char **argv) {
         .group = {.ranks = 1, .endpoint = "tcp://127.0.0.1:*", .timeout = 300},
         .device = "auto",
         .dtype = "auto",
+        .kv_cache_dtype = "auto",
+        .fake_weights = "",
+        .fake_activations = "",
+        .fake_kv = "",
         .max_length = -1,
         .block_size = 16,
         .memory_fraction = 0.9,
@@ -147,6 +180,8 @@ void serve_flags_read(ServeFlags *server, int argc, char **argv) {
          "gets the endpoints and the pid, as JSON, once the server is ready"},
         {"tensor-parallel-size", FLAG_INT, &options->group.ranks, "N",
          "ranks, up to the model's query heads (1)", 1, 1024, "-tp"},
+        {"enable-expert-parallel", FLAG_SWITCH, &options->expert_parallel, NULL,
+         "give each rank whole experts, not a slice of every one", .alias = "-ep"},
         {"launcher", FLAG_CHOICE, &words.launcher, "auto|mpirun|srun|none",
          "auto starts one rank directly and more with mpirun; none leaves it to you"},
         {"worker-endpoint", FLAG_STRING, &options->group.endpoint, "ENDPOINT",
@@ -163,12 +198,18 @@ void serve_flags_read(ServeFlags *server, int argc, char **argv) {
          "auto takes GPUs if there are any"},
         {"dtype", FLAG_CHOICE, &options->dtype, "auto|bfloat16|float16|float32|half|float",
          "of the weights and the KV cache; auto follows the checkpoint"},
+        {"kv-cache-dtype", FLAG_CHOICE, &options->kv_cache_dtype,
+         "auto|fp8|fp8_e4m3|fp8_e5m2|int8|nvfp4|bfloat16|float16|float32|none",
+         "auto follows the checkpoint; the last four keep floats of --dtype"},
         {"quantization", FLAG_STRING, &options->quantization, "SCHEME",
          "for a 16-bit checkpoint: fp8, fp8_per_tensor, fp8_per_channel, fp8_per_block, "
          "int8_per_channel_weight_only or mxfp4",
          .alias = "-q"},
         {"quantization-config", FLAG_JSON, &words.quantization, "JSON",
          "its linear scheme, layers to ignore, and targets"},
+        {"fake-quant", FLAG_STRING, &words.fake_quant, "SCHEME",
+         "round as a format would, on 16-bit kernels: fp8, nvfp4, or a list such as "
+         "weights=nvfp4,activations=fp8,kv=fp8"},
         {"threads", FLAG_INT, &options->threads, "N", "for each rank (its share of the cores)", 1,
          1024},
         {"enforce-eager", FLAG_SWITCH, &options->eager, NULL, "capture no CUDA graphs"},
@@ -211,6 +252,8 @@ void serve_flags_read(ServeFlags *server, int argc, char **argv) {
     server->quantization_config = json_dumps(words.quantization, 0);
     options->quantization_config = server->quantization_config ? server->quantization_config : "";
     json_decref(words.quantization);
+    if (words.fake_quant)
+        read_fake_quant(options, words.fake_quant, argv[0]);
     fill_in(server, argv[0]);
 }
 

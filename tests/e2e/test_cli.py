@@ -179,7 +179,11 @@ def test_deadlines_hold_on_a_frozen_server(tiny, tmp_path):
         ("serve m --trust-remote", "the nearest is --trust-remote-code\n"),
         # vLLM's flags that would change the result, or lack their value.
         ("serve m -pp 2", "--pipeline-parallel-size is not supported, except as 1; use --tensor"),
-        ("serve m --kv_cache_dtype=fp8", "--kv-cache-dtype is not supported, except as auto"),
+        ("serve m --kv_cache_dtype=fp6", '--kv-cache-dtype is "fp6", but must be one of auto|fp8'),
+        ("serve m --fake-quant fp8,kv=int3", "must be fp8, nvfp4, or a list"),
+        ("serve m --fake-quant keys=fp8", "must be fp8, nvfp4, or a list"),
+        ("serve m --fake-quant fp8 -q fp8", "would both round the weights"),
+        ("serve m --fake-quant kv=fp8 --kv-cache-dtype int8", "would both round the KV cache"),
         ("serve m --quantization-config [1]", "--quantization-config must be a JSON object"),
         ("serve m --enable-lora", "--enable-lora is not supported; merge"),
         ("serve m --lora-modules a=b c=d", "--lora-modules is not supported"),
@@ -202,7 +206,7 @@ def test_vllms_other_flags_are_passed_over(tiny):
         (named,) = re.findall("no effect here: (.*)", server.log)
     assert named == (
         "--trust-remote-code --enable-sleep-mode --no-enable-lora -pp --swap-space -O"
-        " --cuda-graph-sizes -cc --kv-cache-dtype"
+        " --cuda-graph-sizes -cc"
     )
 
 
