@@ -5,6 +5,17 @@
 
 enum { MAX_EXPERTS = 1024, MAX_EXPERTS_PER_TOKEN = 16 };
 
+static inline bool check_mixture(const Mixture *mixture, Error *err) {
+    if (mixture->experts > MAX_EXPERTS)
+        return FAIL(err, CODE_INVALID_ARGUMENT, "a layer can have %d experts at most, not %d",
+                    MAX_EXPERTS, mixture->experts);
+    const int most = MIN(MAX_EXPERTS_PER_TOKEN, mixture->experts);
+    if (mixture->per_token > most)
+        return FAIL(err, CODE_INVALID_ARGUMENT, "a token can take %d experts at most, not %d", most,
+                    mixture->per_token);
+    return true;
+}
+
 typedef enum { SCORES_SOFTMAX, SCORES_SIGMOID } Scoring;
 
 // Scores are made from float32 logits. A token takes the Mixture.per_token experts whose score plus

@@ -16,12 +16,14 @@ static void free_outcomes(Cpu *cpu) {
         free(outcome->ranks);
         free(outcome->top_ids);
         free(outcome->top_logprobs);
+        free(outcome->experts);
         *outcome = (Outcome){0};
     }
 }
 
 static bool allocate_outcomes(Cpu *cpu, Error *err) {
     const size_t picks = cpu->limits.max_rows, tops = picks * MAX(cpu->limits.max_top, 1);
+    const Mixture *mixture = &cpu->limits.mixture;
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
         Outcome *outcome = &cpu->outcomes[i];
         outcome->tokens = calloc(picks, sizeof(int32_t));
@@ -29,8 +31,10 @@ static bool allocate_outcomes(Cpu *cpu, Error *err) {
         outcome->ranks = calloc(picks, sizeof(uint32_t));
         outcome->top_ids = calloc(tops, sizeof(int32_t));
         outcome->top_logprobs = calloc(tops, sizeof(float));
+        outcome->experts =
+            calloc(picks * MAX(mixture->layers * mixture->per_token, 1), sizeof(uint16_t));
         if (!outcome->tokens || !outcome->logprobs || !outcome->ranks || !outcome->top_ids ||
-            !outcome->top_logprobs) {
+            !outcome->top_logprobs || !outcome->experts) {
             free_outcomes(cpu);
             return FAIL(err, CODE_RESOURCE_EXHAUSTED, "no memory for the results of %zu rows",
                         picks);
@@ -61,7 +65,7 @@ static bool check_limits(const Limits *limits, Error *err) {
     if (limits->max_top > MAX_TOP_LOGPROBS)
         return FAIL(err, CODE_INVALID_ARGUMENT, "at most %d top logprobs can be reported, not %d",
                     MAX_TOP_LOGPROBS, limits->max_top);
-    return true;
+    return check_mixture(&limits->mixture, err);
 }
 
 static bool configure(Backend *backend, const Limits *limits, Error *err) {
@@ -92,6 +96,23 @@ static void *take(Arena *arena, size_t count, size_t size) {
     return piece;
 }
 
+static void lay_out_experts(ExpertsWork *work, const Limits *limits, Arena *arena) {
+    const Mixture *mixture = &limits->mixture;
+    const size_t rows = experts_round_rows(limits), uses = rows * (mixture->per_token + 1);
+    work->norm_scales = take(arena, rows, sizeof(float));
+    work->logits =
+        take(arena, MIN(rows, BLOCK_ROWS) * panel_count(mixture->experts), PANEL * sizeof(float));
+    work->choices = take(arena, uses, sizeof(Choice));
+    work->uses = take(arena, uses, sizeof(ExpertUse));
+    work->sums = take(arena, rows * panel_count(limits->hidden), sizeof(FixedSums));
+    const size_t wave = MIN(uses, BLOCK_ROWS);
+    const size_t widths[] = {limits->hidden, MAX(limits->intermediate, mixture->width)};
+    for (int i = 0; i < 2; i++) {
+        work->packed[i] = take(arena, wave * ROUND_UP(widths[i], CHUNK), sizeof(float));
+        work->rounded[i] = take(arena, wave * CEIL_DIV(widths[i], BRICK), sizeof(RoundedInputs));
+    }
+}
+
 static size_t lay_out(Workspace *work, const Cpu *cpu, void *base) {
     const Limits *limits = &cpu->limits;
     const Heads *heads = &limits->heads;
@@ -108,6 +129,7 @@ static size_t lay_out(Workspace *work, const Cpu *cpu, void *base) {
     work->sums = take(&arena, sums, sizeof(FixedSums));
     work->partials = take(&arena, SHARED_PARTIALS, partial_bytes(limits));
     work->scratch = take(&arena, cpu->threads, cpu->scratch_bytes);
+    lay_out_experts(&work->experts, limits, &arena);
     work->tables = take(&arena, slots * cpu->table_length, sizeof(int32_t));
     work->biases = take(&arena, slots * MAX_LOGIT_BIASES, sizeof(LogitBias));
     work->marks = take(&arena, slots * limits->vocab, sizeof(uint32_t));

@@ -1,6 +1,7 @@
 // The state of the CPU back end, and the functions that its files share.
 #pragma once
 
+#include "kernels/cpu/experts.h"
 #include "kernels/cpu/layout.h"
 #include "kernels/cpu/team.h"
 #include "kernels/ops.h"
@@ -41,6 +42,7 @@ typedef struct {
     int *span_ends;         // [max_slots]: attention's plan
     char *partials;         // SHARED_PARTIALS of partial_bytes
     char *scratch;          // [threads][scratch_bytes]
+    ExpertsWork experts;
 } Workspace;
 
 // A step's Results, while they are being written.
@@ -50,6 +52,7 @@ typedef struct {
     uint32_t *ranks;
     int32_t *top_ids;
     float *top_logprobs;
+    uint16_t *experts;
 } Outcome;
 
 typedef struct {

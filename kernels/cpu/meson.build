@@ -12,6 +12,7 @@ foreach name, flags : cpu_instruction_sets
   cpu_vector_libraries += static_library('cpu_' + name,
     'vector/attention.c', 'vector/decoding.c', 'vector/integers.c',
     'vector/install.c', 'vector/linear.c', 'vector/product.c',
+    'vector/experts.c', 'vector/router.c',
     'vector/project.c', 'vector/sample.c',
     c_args: flags,
     dependencies: base,

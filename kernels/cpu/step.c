@@ -79,8 +79,8 @@ static bool poll_step(Backend *backend, const Results **results, Error *err) {
         return FAIL(err, CODE_FAILED_PRECONDITION, "no step is in flight");
     const size_t turn = cpu->steps_polled++ % STEPS_IN_FLIGHT;
     const Outcome *outcome = &cpu->outcomes[turn];
-    cpu->results[turn] = (Results){outcome->tokens, outcome->logprobs, outcome->ranks,
-                                   outcome->top_ids, outcome->top_logprobs};
+    cpu->results[turn] = (Results){outcome->tokens,  outcome->logprobs,     outcome->ranks,
+                                   outcome->top_ids, outcome->top_logprobs, outcome->experts};
     *results = &cpu->results[turn];
     return true;
 }

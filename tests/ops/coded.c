@@ -114,7 +114,7 @@ static double plane_value(const Matrix *matrix, uint64_t seed, Plane plane, int 
         // Without signs, integer weights would have a mean, and all outputs cancel at once.
         const int sign = encoding->codes == CODES_INTEGER && bits & 256 ? -1 : 1;
         return rounded_to(encoding->scale_type,
-                          sign * (0.2 + byte / 160.0) / usual / sqrt(matrix->cols));
+                          sign * (0.2 + byte / 160.0) / usual / sqrt(matrix->whole_cols));
     }
     if (plane == PLANE_CODES ? encoding->codes == CODES_E4M3
                              : plane == PLANE_FACTORS && encoding->factors == FACTORS_E4M3)
@@ -131,7 +131,7 @@ static int group_of(const Matrix *matrix, int col) {
     return col / matrix->encoding.group;
 }
 
-static double weight_at(const Matrix *matrix, uint64_t seed, int row, int col) {
+double coded_weight(const Matrix *matrix, uint64_t seed, int row, int col) {
     const Encoding *encoding = &matrix->encoding;
     const int group = group_of(matrix, col);
     const int span = encoding->span == encoding->group ? group : col / encoding->span;
@@ -199,6 +199,16 @@ static void write_groups(Rig *rig, const Matrix *matrix) {
     free(groups);
 }
 
+void coded_write(Rig *rig, const Matrix *matrix, uint64_t seed) {
+    if (matrix->planes[PLANE_GROUPS])
+        write_groups(rig, matrix);
+    if (matrix->planes[PLANE_INPUT_SCALE])
+        rig_put(rig, matrix->planes[PLANE_INPUT_SCALE], DTYPE_F32, &(float){CODED_INPUT_SCALE}, 1);
+    for (Plane plane = 0; plane <= PLANE_ZEROS; plane++)
+        if (matrix->planes[plane])
+            write_plane(rig, matrix, seed, plane);
+}
+
 static Coded make_plain(Rig *rig, int rows, int cols, uint64_t seed) {
     const DType type = rig->limits.type;
     const size_t count = (size_t)rows * cols;
@@ -216,18 +226,12 @@ Coded coded_make(Rig *rig, Matrix shape, uint64_t seed) {
     if (shape.encoding.codes == CODES_NONE)
         return make_plain(rig, shape.rows, shape.cols, seed);
     const Matrix matrix = coded_admit(rig, shape);
-    if (matrix.planes[PLANE_GROUPS])
-        write_groups(rig, &matrix);
-    if (matrix.planes[PLANE_INPUT_SCALE])
-        rig_put(rig, matrix.planes[PLANE_INPUT_SCALE], DTYPE_F32, &(float){CODED_INPUT_SCALE}, 1);
-    for (Plane plane = 0; plane <= PLANE_ZEROS; plane++)
-        if (matrix.planes[plane])
-            write_plane(rig, &matrix, seed, plane);
+    coded_write(rig, &matrix, seed);
     double *weights = NEW_ARRAY(double, (size_t)matrix.rows *matrix.cols);
     for (int row = 0; row < matrix.rows; row++)
         for (int col = 0; col < matrix.cols; col++)
             weights[(size_t)row * matrix.cols + col] =
-                weight_at(&matrix, seed, matrix.first_row + row, matrix.first_col + col);
+                coded_weight(&matrix, seed, matrix.first_row + row, matrix.first_col + col);
     return (Coded){matrix, weights};
 }
 

@@ -30,5 +30,9 @@ Matrix coded_admit(Rig *rig, Matrix matrix);
 // The same, and writes it. Its outputs are about as large as its inputs.
 Coded coded_make(Rig *rig, Matrix shape, uint64_t seed);
 
+// Its two halves: writes the planes of a quantized matrix, and gives a weight of the whole tensor.
+void coded_write(Rig *rig, const Matrix *matrix, uint64_t seed);
+double coded_weight(const Matrix *matrix, uint64_t seed, int row, int col);
+
 // Gives the back end the workspace that the admitted matrices need.
 void coded_attach(Rig *rig);

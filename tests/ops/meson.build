@@ -43,3 +43,8 @@ test('cpu_quantized',
   executable('test_cpu_quantized', 'test_cpu_quantized.c', dependencies: ops_deps),
   kwargs: tap,
 )
+mixture_sources = files('mixture.c', 'mixture_reference.c', 'coded.c', 'ranks.c')
+test('cpu_experts',
+  executable('test_cpu_experts', 'test_cpu_experts.c', mixture_sources, dependencies: ops_deps),
+  kwargs: tap,
+)

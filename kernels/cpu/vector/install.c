@@ -6,6 +6,7 @@ void ISA_NAME(cpu_install_vector)(Ops *ops) {
     ops->attention = cpu_attention;
     ops->gated_input = cpu_gated_input;
     ops->project_add = cpu_project_add;
+    ops->experts = cpu_experts;
     ops->head = cpu_head;
     ops->sample = cpu_sample;
 }

@@ -31,6 +31,10 @@ INLINE void round_brick(RoundedInputs *out, const float *inputs) {
     out->totals[2] = (first + second) * out->scale;
 }
 
+void quantized_round_brick(RoundedInputs *out, const float *inputs) {
+    round_brick(out, inputs);
+}
+
 void quantized_round_inputs(const Tile *tile, int cols) {
     RoundedInputs *out = (RoundedInputs *)tile->rounded;
     for (size_t col = 0; col < (size_t)cols; col += BRICK)

@@ -4,12 +4,14 @@
 
 #include "kernels/cpu/vector/product.h"
 
+#define quantized_round_brick ISA_NAME(quantized_round_brick)
 #define quantized_round_inputs ISA_NAME(quantized_round_inputs)
 #define quantized_multiply_integers ISA_NAME(quantized_multiply_integers)
 #define quantized_multiply_decoded ISA_NAME(quantized_multiply_decoded)
 #define quantized_multiply_fp8 ISA_NAME(quantized_multiply_fp8)
 
 // integers.c: codes times inputs that were rounded to 8 bits. `begin` is a multiple of BRICK.
+void quantized_round_brick(RoundedInputs *out, const float *inputs);
 void quantized_round_inputs(const Tile *tile, int cols);
 void quantized_multiply_integers(float out[][PANEL], const Matrix *matrix, int panel,
                                  const Tile *tile, int begin, int end);

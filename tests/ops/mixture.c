@@ -1,0 +1,262 @@
+#include "tests/ops/mixture.h"
+
+#include "tests/ops/random.h"
+
+#define MUST(call) ((call) ? (void)0 : test_fail("%s: %s", #call, err.message))
+
+enum { INPUT = 1, NORM, SHARED_GATE, ROUTER, BIAS, WEIGHTS }; // seeds
+
+static float seeded(int seed, int row, int col) {
+    return random_value(seed, (uint64_t)row * 65536 + col);
+}
+
+float blend_input(int row, int col) {
+    return row == POISONED_ROW && col == 3 ? INFINITY : seeded(INPUT, row, col);
+}
+
+float blend_norm_weight(int col) {
+    return 1 + 0.1F * seeded(NORM, 0, col);
+}
+
+float blend_shared_gate(const Blend *blend, int col) {
+    return seeded(SHARED_GATE, 0, col) / sqrtf(blend->hidden);
+}
+
+float blend_router_weight(const Blend *blend, int expert, int col) {
+    return rounded_to(blend->type, seeded(ROUTER, blend->ties ? expert / 2 : expert, col) /
+                                       sqrtf(blend->hidden));
+}
+
+float blend_choice_bias(const Blend *blend, int expert) {
+    if (blend->scoring != SCORES_SIGMOID)
+        return 0;
+    return blend->crowded && expert < blend->per_token ? 4 : 0.1F * seeded(BIAS, 0, expert);
+}
+
+static int seed_of(int expert, Part part) {
+    return WEIGHTS + expert * PART_COUNT + (int)part;
+}
+
+static Matrix whole_matrix(const Blend *blend, int expert, Part part) {
+    const bool shared = expert == blend->experts;
+    const int width = shared ? blend->shared_width : blend->width;
+    const char *format = shared ? blend->shared_format : NULL;
+    format = format ?: part == PART_DOWN ? blend->down_format : NULL;
+    Matrix matrix = {.rows = part == PART_DOWN ? blend->hidden : width,
+                     .cols = part == PART_DOWN ? width : blend->hidden,
+                     .encoding = *encoding_named(format ?: blend->format ?: "16-bit")};
+    const CodeKind codes = matrix.encoding.codes;
+    matrix.type = !codes ? blend->type : codes == CODES_E4M3 ? DTYPE_F8_E4M3 : DTYPE_U8;
+    matrix.whole_cols = matrix.cols;
+    return matrix;
+}
+
+static double weight_of(const Matrix *matrix, int seed, int row, int col) {
+    if (matrix->encoding.codes)
+        return coded_weight(matrix, seed, row, col);
+    return rounded_to(matrix->type, seeded(seed, row, col) / sqrtf(matrix->whole_cols));
+}
+
+void blend_weights(double *out, const Blend *blend, int expert, Part part) {
+    const Matrix matrix = whole_matrix(blend, expert, part);
+    for (int row = 0; row < matrix.rows; row++)
+        for (int col = 0; col < matrix.cols; col++)
+            *out++ = weight_of(&matrix, seed_of(expert, part), row, col);
+}
+
+static void write_floats(Rig *rig, const Matrix *matrix, const float *values, int rows) {
+    const Patch patch = {0, rows, 0, matrix->cols, values, DTYPE_F32, matrix->cols * sizeof(float)};
+    Error err;
+    MUST(rig->ops->write_patch(rig->backend, matrix, &patch, &err));
+}
+
+static void write_matrix(Rig *rig, const Matrix *matrix, int seed) {
+    if (matrix->encoding.codes) {
+        coded_write(rig, matrix, seed);
+        return;
+    }
+    float *values = NEW_ARRAY(float, (size_t)matrix->rows * matrix->cols);
+    for (int i = 0; i < matrix->rows * matrix->cols; i++)
+        values[i] = weight_of(matrix, seed, matrix->first_row + i / matrix->cols,
+                              matrix->first_col + i % matrix->cols);
+    write_floats(rig, matrix, values, matrix->rows);
+    free(values);
+}
+
+static size_t bytes_of_plane(const Rig *rig, const Matrix *matrix, Plane plane) {
+    if (!matrix->encoding.codes)
+        return plane == PLANE_CODES
+                   ? rig->ops->matrix_bytes(rig->backend, matrix->type, matrix->rows, matrix->cols)
+                   : 0;
+    return !encoding_has(&matrix->encoding, plane) ? 0
+           : plane == PLANE_GROUPS                 ? matrix->cols * sizeof(int32_t)
+           : plane == PLANE_INPUT_SCALE            ? sizeof(float)
+                                        : rig->ops->plane_bytes(rig->backend, matrix, plane);
+}
+
+// Between the matrices of a stack lies NaN.
+static MatrixStack make_stack(Rig *rig, Matrix shape, int count, int leaf) {
+    Error err;
+    if (shape.encoding.codes)
+        MUST(rig->ops->admit(rig->backend, &shape, leaf, &err));
+    MatrixStack stack = {shape};
+    for (Plane plane = 0; plane < PLANE_COUNT; plane++) {
+        const size_t bytes = bytes_of_plane(rig, &shape, plane);
+        if (bytes == 0)
+            continue;
+        stack.strides[plane] = ROUND_UP(bytes, ENTRY_ALIGNMENT) + ENTRY_ALIGNMENT;
+        char *data = rig_alloc(rig, count * stack.strides[plane]);
+        for (int i = 0; i < count; i++)
+            rig_fill(rig, data + i * stack.strides[plane], 0, bytes);
+        if (plane == PLANE_CODES)
+            stack.first.data = data;
+        if (shape.encoding.codes)
+            stack.first.planes[plane] = data;
+    }
+    return stack;
+}
+
+typedef struct {
+    int first, count;
+} Run;
+
+// A rank's part of `total` things, in whole units. The first ranks may get nothing.
+static Run share_of(int total, int unit, const Collective *collective) {
+    const int units = CEIL_DIV(total, unit);
+    const int first = collective->rank * units / collective->ranks * unit;
+    const int end = (collective->rank + 1) * units / collective->ranks * unit;
+    return (Run){first, MAX(MIN(end, total) - first, 0)};
+}
+
+static Experts make_experts(const Mixer *mixer, Run ids, Run inner) {
+    const Blend *blend = &mixer->blend;
+    if (ids.count == 0 || inner.count == 0)
+        return (Experts){0};
+    Experts experts = {ids.first == blend->experts ? 0 : ids.first, ids.count, .leaf = blend->leaf};
+    MatrixStack *const stacks[] = {&experts.gate, &experts.up, &experts.down};
+    for (Part part = blend->ungated ? PART_UP : PART_GATE; part < PART_COUNT; part++) {
+        Matrix shape = whole_matrix(blend, ids.first, part);
+        *(part == PART_DOWN ? &shape.first_col : &shape.first_row) = inner.first;
+        *(part == PART_DOWN ? &shape.cols : &shape.rows) = inner.count;
+        *stacks[part] =
+            make_stack(mixer->rig, shape, ids.count, part == PART_DOWN ? blend->leaf : 0);
+        for (int i = 0; i < ids.count; i++) {
+            const Matrix matrix = stacked_matrix(stacks[part], i);
+            write_matrix(mixer->rig, &matrix, seed_of(ids.first + i, part));
+        }
+    }
+    return experts;
+}
+
+static float norm_weight_of(const Blend *blend, int col) {
+    (void)blend;
+    return blend_norm_weight(col);
+}
+
+static const float *make_vector(const Mixer *mixer, float (*value)(const Blend *, int), int count) {
+    float *data = rig_alloc(mixer->rig, count * sizeof *data), *values = NEW_ARRAY(float, count);
+    for (int i = 0; i < count; i++)
+        values[i] = value(&mixer->blend, i);
+    rig_put(mixer->rig, data, DTYPE_F32, values, count);
+    free(values);
+    return data;
+}
+
+static Router make_router(const Mixer *mixer) {
+    const Blend *blend = &mixer->blend;
+    const bool sigmoid = blend->scoring == SCORES_SIGMOID;
+    const Matrix shape = {NULL, blend->type, ROUND_UP(blend->experts, 16), blend->hidden};
+    const Router router = {
+        make_stack(mixer->rig, shape, 1, 0).first,
+        blend->scoring,
+        sigmoid ? make_vector(mixer, blend_choice_bias, blend->experts) : NULL,
+        MAX(blend->groups, 1),
+        MAX(blend->top_groups, 1),
+        blend->renormalizes,
+        sigmoid ? BLEND_SIGMOID_SCALE : 1,
+    };
+    float *values = NEW_ARRAY(float, (size_t)blend->experts * blend->hidden);
+    for (int i = 0; i < blend->experts * blend->hidden; i++)
+        values[i] = blend_router_weight(blend, i / blend->hidden, i % blend->hidden);
+    write_floats(mixer->rig, &router.matrix, values, blend->experts);
+    free(values);
+    return router;
+}
+
+Mixer *mixer_open(Backend *backend, const Blend *blend, const Collective *collective) {
+    static const Collective alone = {0, 1};
+    collective = collective ?: &alone;
+    const Run ids = share_of(blend->experts, 1, blend->dealt ? collective : &alone);
+    const Run inner = share_of(blend->width, blend->leaf, blend->dealt ? &alone : collective);
+    const Run shared = share_of(blend->shared_width, blend->leaf, collective);
+    const Limits limits = {
+        .type = blend->type,
+        .max_rows = blend->max_rows,
+        .max_slots = 1,
+        .max_length = blend->max_rows,
+        .block_size = 256,
+        .max_logit_rows = 1,
+        .max_top = 1,
+        .hidden = blend->hidden,
+        .intermediate = shared.count,
+        .vocab = 16,
+        .sampled_vocab = 16,
+        .vocab_shard = 16,
+        .heads = {1, 1, 1, 0, 64},
+        .collective = collective,
+        .mixture = {blend->experts ? BLEND_LAYERS : 0, blend->experts, blend->per_token,
+                    inner.count},
+    };
+    Mixer *mixer = NEW(Mixer);
+    *mixer = (Mixer){*blend, NEW(Rig)};
+    *mixer->rig = (Rig){backend, backend->ops, limits};
+    Error err;
+    MUST(backend->ops->configure(backend, &limits, &err));
+    ExpertsOp *op = &mixer->op;
+    op->residual = rig_alloc(mixer->rig, sizeof(float) * blend->max_rows * blend->hidden);
+    op->norm = (Norm){make_vector(mixer, norm_weight_of, blend->hidden), BLEND_EPSILON};
+    op->gated = !blend->ungated;
+    op->layer = blend->experts ? BLEND_LAYER : -1;
+    if (blend->experts)
+        op->router = make_router(mixer);
+    op->routed = make_experts(mixer, ids, inner);
+    op->shared = make_experts(mixer, (Run){blend->experts, 1}, shared);
+    if (blend->shared_gate)
+        op->shared_gate = make_vector(mixer, blend_shared_gate, blend->hidden);
+    coded_attach(mixer->rig);
+    return mixer;
+}
+
+void mixer_close(Mixer *mixer) {
+    rig_close(mixer->rig);
+    free(mixer);
+}
+
+static void trunk(void *context) {
+    const Mixer *mixer = context;
+    mixer->rig->ops->experts(mixer->rig->backend, &mixer->op);
+}
+
+void mixer_step(Mixer *mixer, int first, int rows, float *out, uint16_t *chosen) {
+    Rig *rig = mixer->rig;
+    const int hidden = mixer->blend.hidden;
+    const size_t count = (size_t)rows * hidden, per_token = mixer->blend.per_token;
+    for (int i = 0; i < rows * hidden; i++)
+        out[i] = blend_input(first + i / hidden, i % hidden);
+    rig_fill(rig, mixer->op.residual, 0xff, sizeof(float) * mixer->blend.max_rows * hidden);
+    rig_put(rig, mixer->op.residual, DTYPE_F32, out, count);
+    Plan *plan = plan_new(&rig->limits, CEIL_DIV(rows, rig->limits.block_size));
+    plan_span(plan, 0, rows);
+    Batch batch = *plan_batch(plan);
+    batch.reports_experts = chosen && per_token > 0;
+    rig->ops->begin_step(rig->backend, &batch);
+    rig->ops->forward(rig->backend, trunk, mixer);
+    rig_end_step(rig);
+    const Results *results = rig_wait(rig);
+    for (int row = 0; chosen && per_token > 0 && row < rows; row++)
+        memcpy(chosen + row * per_token,
+               results->experts + (row * BLEND_LAYERS + BLEND_LAYER) * per_token,
+               per_token * sizeof *chosen);
+    rig_get(rig, out, mixer->op.residual, DTYPE_F32, count);
+    plan_free(plan);
+}
