@@ -60,8 +60,9 @@ static bool check_limits(const Limits *limits, Error *err) {
     if (block < SHEET || block > 256 || (block & (block - 1)) != 0)
         return FAIL(err, CODE_INVALID_ARGUMENT,
                     "the block size must be a power of two from 16 to 256, not %d", block);
-    if (head < 2 || head % 2 != 0)
-        return FAIL(err, CODE_INVALID_ARGUMENT, "the head size must be even, not %d", head);
+    if (head < 2 || head > MAX_HEAD_SIZE || head % 2 != 0)
+        return FAIL(err, CODE_INVALID_ARGUMENT, "the head size must be even and at most %d, not %d",
+                    MAX_HEAD_SIZE, head);
     if (limits->max_top > MAX_TOP_LOGPROBS)
         return FAIL(err, CODE_INVALID_ARGUMENT, "at most %d top logprobs can be reported, not %d",
                     MAX_TOP_LOGPROBS, limits->max_top);
@@ -76,8 +77,8 @@ static bool configure(Backend *backend, const Limits *limits, Error *err) {
     cpu->rank = limits->collective ? limits->collective->rank : 0;
     cpu->ranks = limits->collective ? limits->collective->ranks : 1;
     cpu->table_length = CEIL_DIV(limits->max_length, limits->block_size);
-    // Attention keeps a tile's queries and two sets of partials; the sampler keeps a row of scores.
-    const size_t attention = 3 * partial_bytes(limits) * MAX_TILE_ROWS;
+    // Attention keeps two sets each of queries and of partials; the sampler keeps a row of scores.
+    const size_t attention = 4 * partial_bytes(limits) * MAX_TILE_ROWS;
     const size_t sampler = limits->vocab * sizeof(float);
     cpu->scratch_bytes = ROUND_UP(MAX(attention, sampler), ENTRY_ALIGNMENT);
     backend->activation_type = DTYPE_F32;
@@ -133,6 +134,8 @@ static size_t lay_out(Workspace *work, const Cpu *cpu, void *base) {
     work->tables = take(&arena, slots * cpu->table_length, sizeof(int32_t));
     work->biases = take(&arena, slots * MAX_LOGIT_BIASES, sizeof(LogitBias));
     work->marks = take(&arena, slots * limits->vocab, sizeof(uint32_t));
+    const size_t angles = limits->kv_type == KV_FLOATS ? 0 : heads->size - heads->unrotated;
+    work->angles = take(&arena, ROUND_UP(limits->max_length, SHEET) * angles, sizeof(float));
     return arena.used;
 }
 
@@ -153,6 +156,7 @@ static bool attach(Backend *backend, void *workspace, Error *err) {
     char *sparse = (char *)cpu->work.tables - (uintptr_t)cpu->work.tables % backend->page_bytes;
     madvise(sparse, end - sparse, MADV_NOHUGEPAGE);
     memset(cpu->work.slots, 0, cpu->limits.max_slots * sizeof(Slot));
+    cpu->angle_rows = 0;
     return true;
 }
 

@@ -41,6 +41,7 @@ typedef struct {
     FixedSums *sums;        // [BLOCK_ROWS][panels of hidden], only with several ranks
     int *span_ends;         // [max_slots]: attention's plan
     char *partials;         // SHARED_PARTIALS of partial_bytes
+    float *angles;          // the rope table as [sheet][angle][SHEET], only with a quantized cache
     char *scratch;          // [threads][scratch_bytes]
     ExpertsWork experts;
 } Workspace;
@@ -67,6 +68,7 @@ typedef struct {
     int table_length;
     size_t scratch_bytes;
     Workspace work;
+    int angle_rows;     // positions that work.angles has so far
     const Batch *batch; // between begin_step and end_step
     Outcome outcomes[STEPS_IN_FLIGHT];
     uint64_t steps_ended, steps_polled;
@@ -92,6 +94,11 @@ static inline uint32_t *cpu_marks(const Cpu *cpu, int slot) {
 static inline void *cpu_scratch(const Cpu *cpu, int thread) {
     return cpu->work.scratch + thread * cpu->scratch_bytes;
 }
+
+// Writes a token's key or value into its sheet, rounded as the cache's type asks. `calibrated` is
+// kv_row_scale's.
+void cpu_store_in_sheet(const Limits *limits, char *sheet, Side side, int place, const float *row,
+                        float calibrated);
 
 // Writes one row of a plane, from the values that write_plane takes.
 void cpu_store_plane_row(const Matrix *matrix, Plane plane, int row, const void *values);

@@ -12,6 +12,7 @@ enum {
     BLOCK_ROWS = 192,   // rows of the batch that share one pass over the weights
     MAX_TILE_ROWS = 12, // rows, or queries, whose sums a kernel may hold in registers
     CHUNK = 64,         // inputs of one row that lie together, once packed
+    MAX_HEAD_SIZE = 1024,
 };
 
 // A matrix is [panel][input][PANEL], padded with zeros. The PANEL weights of one input are a line.
@@ -62,11 +63,53 @@ typedef struct {
     float totals[3]; // of the rounded inputs: the first half's, the second half's, and all
 } RoundedInputs;
 
-// A KV block is [KV head][sheet]. A sheet is values[SHEET][head size], then keys[head size][SHEET].
-// The values come first because whole vectors are read from their rows, perhaps past the end.
+// A KV block is [KV head][sheet]. A sheet is values[SHEET][row], then keys[row][SHEET]. The values
+// come first because whole vectors are read from their rows, perhaps past the end.
+//
+// A quantized sheet goes on with the bfloat16 scales[SHEET] of the values, and of the keys. In
+// NVFP4 the factors[block][SHEET] of each follow, and a row is runs of KV_BLOCK bytes, which have
+// one block in their low halves and the next in their high ones.
+
+typedef enum { SIDE_VALUES, SIDE_KEYS } Side;
+
+static inline size_t padded_head_size(const Limits *limits) {
+    return ROUND_UP((size_t)limits->heads.size, PANEL);
+}
+
+// Where the parts of a sheet begin, in bytes.
+typedef struct {
+    size_t row; // the size of one
+    size_t codes[2], scales[2], factors[2];
+    size_t end;
+} SheetLayout;
+
+static inline SheetLayout sheet_layout(const Limits *limits) {
+    const KvType type = limits->kv_type;
+    const size_t size = limits->heads.size, padded = padded_head_size(limits);
+    const size_t row = type == KV_FLOATS  ? size * dtype_size(limits->type)
+                       : type == KV_NVFP4 ? padded / 2
+                                          : size;
+    const size_t codes = SHEET * row, scales = type == KV_FLOATS ? 0 : SHEET * sizeof(uint16_t);
+    const size_t factors = type == KV_NVFP4 ? padded / KV_BLOCK * SHEET : 0;
+    const size_t first_factor = 2 * (codes + scales);
+    return (SheetLayout){row,
+                         {0, codes},
+                         {2 * codes, 2 * codes + scales},
+                         {first_factor, first_factor + factors},
+                         first_factor + 2 * factors};
+}
 
 static inline size_t sheet_bytes(const Limits *limits) {
-    return (size_t)2 * SHEET * limits->heads.size * dtype_size(limits->type);
+    return sheet_layout(limits).end;
+}
+
+// The byte of an NVFP4 row that has a channel, and the place in that byte.
+static inline size_t nibble_byte(size_t channel) {
+    return channel / PANEL * KV_BLOCK + channel % KV_BLOCK;
+}
+
+static inline int nibble_shift(size_t channel) {
+    return (int)(channel / KV_BLOCK % 2 * 4);
 }
 
 // The offset, in a layer's cache, of the sheet that holds `position`.
@@ -90,10 +133,6 @@ typedef struct {
     float total;                 // of exp(score - largest); 0 if there were no keys
     _Alignas(64) float values[]; // [padded_head_size], weighted likewise
 } Partial;
-
-static inline size_t padded_head_size(const Limits *limits) {
-    return ROUND_UP((size_t)limits->heads.size, PANEL);
-}
 
 static inline size_t partial_bytes(const Limits *limits) {
     return sizeof(Partial) + padded_head_size(limits) * sizeof(float);

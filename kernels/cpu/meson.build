@@ -10,7 +10,8 @@ endif
 cpu_vector_libraries = []
 foreach name, flags : cpu_instruction_sets
   cpu_vector_libraries += static_library('cpu_' + name,
-    'vector/attention.c', 'vector/decoding.c', 'vector/integers.c',
+    'vector/attention.c', 'vector/heads.c', 'vector/split.c',
+    'vector/decoding.c', 'vector/integers.c',
     'vector/install.c', 'vector/linear.c', 'vector/product.c',
     'vector/experts.c', 'vector/router.c',
     'vector/project.c', 'vector/sample.c',
@@ -21,7 +22,7 @@ endforeach
 
 cpu_kernels = declare_dependency(
   link_with: static_library('cpu_kernels',
-    'backend.c', 'matrix.c', 'memory.c', 'planes.c', 'quantizer.c', 'step.c', 'team.c',
+    'backend.c', 'matrix.c', 'memory.c', 'planes.c', 'quantizer.c', 'sheets.c', 'step.c', 'team.c',
     link_whole: cpu_vector_libraries,
     dependencies: [base, threads],
   ),

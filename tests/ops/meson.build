@@ -39,6 +39,7 @@ test('cpu_bits',
   executable('test_cpu_bits', 'test_cpu_bits.c', 'ranks.c', dependencies: ops_deps),
   kwargs: tap,
 )
+test('cpu_kv', executable('test_cpu_kv', 'test_cpu_kv.c', dependencies: ops_deps), kwargs: tap)
 test('cpu_quantized',
   executable('test_cpu_quantized', 'test_cpu_quantized.c', dependencies: ops_deps),
   kwargs: tap,

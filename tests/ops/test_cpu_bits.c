@@ -4,12 +4,16 @@
 #include "tests/ops/ranks.h"
 #include "tests/ops/transcript.h"
 
-// Nothing here divides evenly. The first model has SmolLM2's heads; the last has too few leaves
+// Nothing here divides evenly. The first model has SmolLM2's heads; the third has too few leaves
 // to give each rank some of the MLP.
 static const Shape shapes[] = {
     {DTYPE_BF16, 70, 150, 75, {9, 3, 3, 0, 8}, .layers = 2, .mlp_leaf = 16},
     {DTYPE_F32, 41, 100, 120, {7, 1, 7, 0, 6}, true, true, .window = 100, .layers = 2, 24},
     {DTYPE_F16, 33, 70, 40, {4, 4, 1, 0, 34}, .biases = true, .layers = 2},
+    {DTYPE_BF16, 30, 40, 40, {4, 2, 2, 0, 24, 8}, true, .window = 270, .kv_type = KV_E4M3},
+    {DTYPE_BF16, 30, 40, 40, {3, 1, 3, 0, 48, 40, true}, true, true, .kv_type = KV_NVFP4},
+    {DTYPE_F32, 30, 40, 40, {2, 2, 1, 0, 6}, true, .kv_type = KV_E5M2, .calibrated = 0.003F},
+    {DTYPE_F16, 30, 40, 40, {2, 1, 2, 0, 16, 16}, true, .kv_type = KV_INT8},
 };
 
 enum { SHAPES = COUNT_OF(shapes) };

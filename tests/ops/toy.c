@@ -26,7 +26,7 @@ float toy_norm_weight(int layer, NormPlace place, int index) {
 }
 
 float toy_rope(const Shape *shape, int position, int index) {
-    const int half = shape->heads.size / 2;
+    const int half = (shape->heads.size - shape->heads.unrotated) / 2;
     const float angle = (float)position * powf(10000, -(float)(index % half) / (float)half);
     return index < half ? cosf(angle) : sinf(angle);
 }
@@ -48,15 +48,35 @@ static const float *upload(Toy *toy, float *values, size_t count) {
     return data;
 }
 
+static float outlier(const Shape *shape, int channel) {
+    const int half = (shape->heads.size - shape->heads.unrotated) / 2;
+    return channel % shape->heads.size == half - 1 ? shape->key_outlier : 0;
+}
+
+static const float *make_scales(Toy *toy, float scale) {
+    const int count = toy->rig->limits.heads.kv;
+    float *values = NEW_ARRAY(float, count);
+    for (int i = 0; i < count; i++)
+        values[i] = scale;
+    return upload(toy, values, count);
+}
+
+// A query's norm undoes the outlier of the key's, so the scores stay moderate.
 static Norm make_norm(Toy *toy, int layer, NormPlace place, int count) {
     float *values = NEW_ARRAY(float, count);
     for (int i = 0; i < count; i++)
         values[i] = toy_norm_weight(layer, place, i);
+    for (int i = 0; i < count && (place == NORM_KEY || place == NORM_QUERY); i++) {
+        const int half = (count - toy->shape.heads.unrotated) / 2;
+        const float gain = 1 + outlier(&toy->shape, i < half ? i : i - half);
+        values[i] *= place == NORM_KEY ? gain : 1 / gain;
+    }
     return (Norm){upload(toy, values, count), TOY_EPSILON};
 }
 
 static const float *make_rope(Toy *toy) {
-    const size_t size = toy->shape.heads.size, count = size * toy->shape.max_length;
+    const size_t size = toy->shape.heads.size - toy->shape.heads.unrotated;
+    const size_t count = size * toy->shape.max_length;
     float *values = NEW_ARRAY(float, count);
     for (size_t i = 0; i < count; i++)
         values[i] = toy_rope(&toy->shape, (int)(i / size), (int)(i % size));
@@ -114,7 +134,9 @@ static void make_linears(Toy *toy, Linear *const *linears, int layer, Part first
             continue;
         float *bias = NEW_ARRAY(float, rows[i].count);
         for (int r = 0; r < rows[i].count; r++)
-            bias[r] = toy_bias(layer, first + i, rows[i].first + r);
+            bias[r] =
+                toy_bias(layer, first + i, rows[i].first + r) +
+                (first + i == PART_KEY && !toy->shape.head_norms ? outlier(&toy->shape, r) : 0);
         linears[i]->bias = upload(toy, bias, rows[i].count);
     }
 }
@@ -136,8 +158,16 @@ static void make_layer(Toy *toy, Layer *layer, int index, const Shard *shard) {
         input->query_norm = make_norm(toy, index, NORM_QUERY, shape->heads.size);
         input->key_norm = make_norm(toy, index, NORM_KEY, shape->heads.size);
     }
-    make_linears(toy, (Linear *[]){&input->query, &input->key, &input->value}, index, PART_QUERY, 3,
-                 (Cut[]){shard->queries, shard->kv, shard->kv}, hidden);
+    if (shape->calibrated > 0) {
+        input->key_scales = make_scales(toy, shape->calibrated);
+        input->value_scales = make_scales(toy, 2 * shape->calibrated);
+    }
+    layer->attention.input = input;
+    const int parts = 1 + shape->heads.gated;
+    make_linears(
+        toy, (Linear *[]){&input->query, &input->key, &input->value}, index, PART_QUERY, 3,
+        (Cut[]){{parts * shard->queries.first, parts * shard->queries.count}, shard->kv, shard->kv},
+        hidden);
     make_linears(toy, (Linear *[]){&layer->attention_output.linear}, index, PART_OUTPUT, 1, &hidden,
                  shard->queries);
     GatedInputOp *gated = &layer->gated_input;
@@ -186,8 +216,10 @@ static Limits shard_limits(Shard *shard, const Shape *shape, const Collective *c
         .vocab = shape->vocab,
         .sampled_vocab = shape->vocab,
         .vocab_shard = vocab_shard,
-        .heads = {heads.count, kv, group, start % group, size},
+        .heads = {heads.count, kv, group, start % group, size, shape->heads.unrotated,
+                  shape->heads.gated},
         .collective = collective,
+        .kv_type = shape->kv_type,
     };
 }
 
@@ -206,7 +238,8 @@ Toy *toy_open(Backend *backend, const Shape *shape, const Collective *collective
     toy->block_count = shape->cache_tokens / shape->block_size + shape->max_slots;
 
     float *residual = toy_rows(toy, DTYPE_F32, shape->hidden);
-    void *queries = toy_rows(toy, backend->activation_type, shard.queries.count);
+    void *queries =
+        toy_rows(toy, backend->activation_type, limits.heads.query * query_room(&limits));
     void *attended = toy_rows(toy, backend->activation_type, shard.queries.count);
     void *gated = toy_rows(toy, backend->activation_type, shard.mlp.count);
     const Layer wiring = {

@@ -15,6 +15,9 @@ typedef struct {
     int block_size, max_rows, max_slots, max_length, max_logit_rows; // 16, 256, 40, 1024, max_rows
     int cache_tokens;                                                // 4096
     bool repeat_rows; // of the matrices, so that a large model is quick to make
+    KvType kv_type;
+    float calibrated;  // the scale of each head's keys, and half that of its values; or 0
+    float key_outlier; // of each key's slowest channels: in the norm's weights, or else the bias
 } Shape;
 
 typedef enum {

@@ -2,78 +2,23 @@
 //
 // Keys go in splits of fixed positions. Each split gives a query a Partial, and those are
 // merged in order, so it does not matter which thread made them or what else was in the bundle.
-#include "kernels/cpu/vector/bundle.h"
+#include "kernels/cpu/vector/heads.h"
+#include "kernels/cpu/vector/split.h"
 
-enum {
-    SCORE_STRIDE = SPLIT + 2 * SUM_LANES, // room for a last pair of vectors
-    SPLIT_SHEETS = SPLIT / SHEET,
-    TASKS_PER_THREAD = 4,
-    CACHE_LINE = 64,
-};
+enum { TASKS_PER_THREAD = 4 };
 
 typedef struct {
     const Cpu *cpu;
     const AttentionOp *op;
     int bundles;
-    int splits; // the most that a bundle has, if each is a task of its own; else 0
+    int splits;     // the most that a bundle has, if each is a task of its own; else 0
+    bool adds_bias; // the keys lack theirs
 } Attention;
 
-// One split of one bundle. Keys count from the split's start.
+// A bundle's queries, as Split has them.
 typedef struct {
-    const char *sheets[SPLIT_SHEETS];
-    const char *upcoming[SPLIT_SHEETS]; // of the split that this thread is likely to do next
-    size_t head_size;
-    const float *queries;          // [head size][TILE_ROWS]
-    float (*scores)[SCORE_STRIDE]; // later the weights of the values
-    char *partials;
-    size_t partial_bytes;
-    Range keys; // those that the next kernel works on
-} Split;
-
-static Partial *partial_at(char *partials, size_t bytes, size_t index) {
-    return (Partial *)(partials + index * bytes);
-}
-
-// Blocks lie anywhere, so the processor cannot guess what comes next. To keep memory busy, score()
-// fetches the values of its own split, and mix() the keys of the next.
-
-// Scores whole vectors of keys. Lanes outside the range get garbage, which weigh() drops.
-KERNEL void score(const Split *split, DType type, int rows) {
-    const size_t size = split->head_size, element = dtype_size(type);
-    const int end = split->keys.end;
-    for (int key = split->keys.begin / LANES * LANES; key < end; key += 2 * LANES) {
-        const char *keys[2], *values[2], *next[2];
-        UNROLL for (int v = 0; v < 2; v++) {
-            const int at = key + v * LANES < end ? key + v * LANES : key;
-            values[v] = split->sheets[at / SHEET] + at % SHEET * element;
-            keys[v] = values[v] + SHEET * size * element;
-            next[v] = split->sheets[MIN(at + 2 * SHEET, end - 1) / SHEET] + SHEET * size * element;
-        }
-        Vec sums[TILE_ROWS][2];
-        UNROLL for (int r = 0; r < rows; r++) {
-            sums[r][0] = sums[r][1] = vec_of(0);
-        }
-        const float *queries = split->queries;
-        for (size_t i = 0; i < size * SHEET; i += SHEET, queries += TILE_ROWS) {
-            UNROLL for (int v = 0; v < (LANES == SHEET ? 2 : 1); v++) {
-                prefetch(next[v] + i * element);
-                prefetch(values[v] + i * element);
-            }
-            const Vec low = vec_load_as(type, keys[0], i), high = vec_load_as(type, keys[1], i);
-            UNROLL for (int r = 0; r < rows; r++) {
-                sums[r][0] = vec_fma(vec_of(queries[r]), low, sums[r][0]);
-                sums[r][1] = vec_fma(vec_of(queries[r]), high, sums[r][1]);
-            }
-        }
-        float(*scores)[SCORE_STRIDE] = split->scores;
-        UNROLL for (int r = 0; r < rows; r++) {
-            vec_store(&scores[r][key], sums[r][0]);
-            vec_store(&scores[r][key + LANES], sums[r][1]);
-        }
-    }
-}
-
-SPECIALIZE(score, FLOAT_TYPES);
+    float *keys, *angles; // what they are to be multiplied by
+} Queries;
 
 // Turns one query's scores into weights, and starts its partial.
 static void weigh(Partial *partial, float *scores, Range keys, float scale) {
@@ -100,47 +45,8 @@ static void weigh(Partial *partial, float *scores, Range keys, float scale) {
     partial->total = vec_total(totals);
 }
 
-// Adds the weighted values of the range to the partials, key by key.
-KERNEL void mix(const Split *split, DType type, int rows) {
-    const size_t size = split->head_size, bytes = split->partial_bytes;
-    const Range keys = split->keys;
-    float(*weights)[SCORE_STRIDE] = split->scores;
-    char *partials = split->partials;
-    for (size_t channel = 0; channel < size; channel += (size_t)2 * LANES) {
-        Vec sums[TILE_ROWS][2];
-        UNROLL for (int r = 0; r < rows; r++) {
-            const float *values = partial_at(partials, bytes, r)->values + channel;
-            sums[r][0] = vec_load(values);
-            sums[r][1] = vec_load(values + LANES);
-        }
-        for (size_t key = keys.begin; key < (size_t)keys.end;) {
-            const char *sheet = split->sheets[key / SHEET];
-            const char *next = split->upcoming[key / SHEET] + SHEET * size * dtype_size(type);
-            const size_t end = MIN((size_t)keys.end, (key / SHEET + 1) * SHEET);
-            for (size_t at = key % SHEET * size + channel; key < end; key++, at += size) {
-                prefetch(next + at * dtype_size(type));
-                if (dtype_size(type) * 2 * LANES > CACHE_LINE)
-                    prefetch(next + (at + LANES) * dtype_size(type));
-                const Vec low = vec_load_as(type, sheet, at);
-                const Vec high = vec_load_as(type, sheet, at + LANES);
-                UNROLL for (int r = 0; r < rows; r++) {
-                    sums[r][0] = vec_fma(vec_of(weights[r][key]), low, sums[r][0]);
-                    sums[r][1] = vec_fma(vec_of(weights[r][key]), high, sums[r][1]);
-                }
-            }
-        }
-        UNROLL for (int r = 0; r < rows; r++) {
-            float *values = partial_at(partials, bytes, r)->values + channel;
-            vec_store(values, sums[r][0]);
-            vec_store(values + LANES, sums[r][1]);
-        }
-    }
-}
-
-SPECIALIZE(mix, FLOAT_TYPES);
-
 // Mixes for queries `first` to first + count - 1.
-static void mix_queries(Split *split, DType type, int first, int count, Range keys) {
+static void mix_queries(Split *split, int first, int count, Range keys) {
     if (keys.begin >= keys.end)
         return;
     float(*scores)[SCORE_STRIDE] = split->scores;
@@ -148,7 +54,7 @@ static void mix_queries(Split *split, DType type, int first, int count, Range ke
     split->scores += first;
     split->partials += first * split->partial_bytes;
     split->keys = keys;
-    mix_variants[type][count](split);
+    split_mix(split, count);
     split->scores = scores;
     split->partials = partials;
 }
@@ -174,9 +80,34 @@ static void find_upcoming(const char **sheets, const Attention *job, const Bundl
     find_sheets(sheets, job, &next, splits_of(&next).begin);
 }
 
+// Multiplies each query's scores, or weights, by the scales of a quantized cache's rows.
+static void apply_scales(const Split *split, Side side, int count) {
+    for (int key = split->keys.begin / LANES * LANES; key < split->keys.end; key += LANES) {
+        const Vec scales = split_scales(split, side, key);
+        for (int q = 0; q < count; q++)
+            vec_store(&split->scores[q][key], vec_load(&split->scores[q][key]) * scales);
+    }
+}
+
+// The rope table serves as a second set of keys.
+static void add_bias_scores(const Split *split, const Cpu *cpu, const float *queries, int count,
+                            int start) {
+    _Alignas(CACHE_LINE) float scores[TILE_ROWS][SCORE_STRIDE];
+    const size_t size = rotated_channels(&cpu->limits.heads);
+    Split angles = {DTYPE_F32, .head_size = size, .queries = queries, .scores = scores,
+                    .keys = split->keys};
+    for (int key = 0; key < split->keys.end; key += SHEET)
+        angles.sheets[key / SHEET] = (const char *)(cpu->work.angles + (start + key) * size);
+    split_score(&angles, count);
+    for (int q = 0; q < count; q++)
+        for (int key = split->keys.begin / LANES * LANES; key < split->keys.end; key += LANES)
+            vec_store(&split->scores[q][key],
+                      vec_load(&split->scores[q][key]) + vec_load(&scores[q][key]));
+}
+
 // Makes a partial for each query of the bundle.
 static void attend_split(char *partials, const Attention *job, const Bundle *bundle,
-                         const float *queries, int index) {
+                         Queries queries, int index) {
     const Limits *limits = &job->cpu->limits;
     const int count = bundle->count, start = index * SPLIT;
     Range keys[TILE_ROWS] = {0};
@@ -186,8 +117,10 @@ static void attend_split(char *partials, const Attention *job, const Bundle *bun
 
     _Alignas(CACHE_LINE) float scores[TILE_ROWS][SCORE_STRIDE];
     Split split = {
+        .type = cache_codes(limits),
+        .layout = sheet_layout(limits),
         .head_size = limits->heads.size,
-        .queries = queries,
+        .queries = queries.keys,
         .scores = scores,
         .partials = partials,
         .partial_bytes = partial_bytes(limits),
@@ -195,22 +128,28 @@ static void attend_split(char *partials, const Attention *job, const Bundle *bun
     };
     find_sheets(split.sheets, job, bundle, index);
     find_upcoming(split.upcoming, job, bundle, index);
-    score_variants[limits->type][count](&split);
+    split_score(&split, count);
+    if (limits->kv_type != KV_FLOATS)
+        apply_scales(&split, SIDE_KEYS, count);
+    if (job->adds_bias)
+        add_bias_scores(&split, job->cpu, queries.angles, count, start);
 
     memset(partials, 0, count * split.partial_bytes);
     for (int q = 0; q < count; q++)
         if (keys[q].begin < keys[q].end)
             weigh(partial_at(partials, split.partial_bytes, q), scores[q], keys[q], job->op->scale);
+    if (limits->kv_type != KV_FLOATS)
+        apply_scales(&split, SIDE_VALUES, count);
 
     // A weight of 0 would not hide a value that is NaN. So the queries go together only over the
     // keys that all of them see, and alone before and after those.
     Range common = overlap(keys[0], keys[count - 1]);
     common.end = MAX(common.begin, common.end);
     for (int q = 0; q < count; q++)
-        mix_queries(&split, limits->type, q, 1, overlap(keys[q], (Range){0, common.begin}));
-    mix_queries(&split, limits->type, 0, count, common);
+        mix_queries(&split, q, 1, overlap(keys[q], (Range){0, common.begin}));
+    mix_queries(&split, 0, count, common);
     for (int q = 0; q < count; q++)
-        mix_queries(&split, limits->type, q, 1, overlap(keys[q], (Range){common.end, SPLIT}));
+        mix_queries(&split, q, 1, overlap(keys[q], (Range){common.end, SPLIT}));
 }
 
 // Adds the next split to what the earlier ones gave.
@@ -234,22 +173,33 @@ static void merge(Partial *whole, const Partial *next, const Attention *job) {
 
 // A thread's scratch.
 typedef struct {
-    float *queries;
+    Queries queries;
     char *whole, *next; // TILE_ROWS partials each
 } Scratch;
 
 static Scratch scratch_of(const Cpu *cpu, int thread) {
     char *base = cpu_scratch(cpu, thread);
     const size_t bytes = TILE_ROWS * partial_bytes(&cpu->limits);
-    return (Scratch){(float *)base, base + bytes, base + 2 * bytes};
+    return (Scratch){{(float *)base, (float *)(base + bytes)}, base + 2 * bytes, base + 3 * bytes};
 }
 
-static void pack_queries(float *packed, const Attention *job, const Bundle *bundle) {
-    const size_t size = job->cpu->limits.heads.size;
+static const float *query_of(const Attention *job, const Bundle *bundle, int q) {
+    return (const float *)job->op->queries + bundle->places[q] * (1 + job->cpu->limits.heads.gated);
+}
+
+static void pack_query(float *packed, const float *query, size_t size) {
+    for (size_t i = 0; i < size; i++)
+        packed[i * TILE_ROWS] = query[i];
+}
+
+static void pack_queries(Queries packed, const Attention *job, const Bundle *bundle) {
+    const Heads *heads = &job->cpu->limits.heads;
     for (int q = 0; q < bundle->count; q++) {
-        const float *query = (const float *)job->op->queries + bundle->places[q];
-        for (size_t i = 0; i < size; i++)
-            packed[i * TILE_ROWS + q] = query[i];
+        pack_query(packed.keys + q, query_of(job, bundle, q), heads->size);
+        if (job->adds_bias)
+            pack_query(packed.angles + q,
+                       bias_queries_of(job->cpu, job->op->queries) + bundle->places[q],
+                       rotated_channels(heads));
     }
 }
 
@@ -264,9 +214,24 @@ static void attend_shared_split(const void *context, int task, int thread) {
     const int split = splits.begin + task % job->splits;
     if (split >= splits.end)
         return;
-    float *queries = scratch_of(job->cpu, thread).queries;
+    const Queries queries = scratch_of(job->cpu, thread).queries;
     pack_queries(queries, job, &bundle);
     attend_split(shared_partials(job->cpu, task), job, &bundle, queries, split);
+}
+
+static void write_output(const Attention *job, const Bundle *bundle, int q, const Partial *whole) {
+    const Limits *limits = &job->cpu->limits;
+    const int size = limits->heads.size;
+    const float *bias = limits->kv_type == KV_FLOATS ? NULL : job->op->input->value.bias;
+    const float reciprocal = 1 / whole->total;
+    for (int i = 0; i < size; i += LANES) {
+        Vec output = vec_load(whole->values + i) * reciprocal;
+        if (bias)
+            output += vec_load_within(bias + (size_t)bundle->kv_head * size, i, size, 0);
+        if (limits->heads.gated)
+            output /= 1 + vec_exp(-vec_load_within(query_of(job, bundle, q) + size, i, size, 0));
+        vec_store_within((float *)job->op->output + bundle->places[q], i, size, output);
+    }
 }
 
 static void attend_bundle(const void *context, int index, int thread) {
@@ -290,13 +255,8 @@ static void attend_bundle(const void *context, int index, int thread) {
         for (int q = 0; q < bundle.count; q++)
             merge(partial_at(scratch.whole, bytes, q), partial_at(next, bytes, q), job);
     }
-    for (int q = 0; q < bundle.count; q++) {
-        const Partial *whole = partial_at(scratch.whole, bytes, q);
-        const float reciprocal = 1 / whole->total;
-        for (int i = 0; i < limits->heads.size; i += LANES)
-            vec_store_within((float *)job->op->output + bundle.places[q], i, limits->heads.size,
-                             vec_load(whole->values + i) * reciprocal);
-    }
+    for (int q = 0; q < bundle.count; q++)
+        write_output(job, &bundle, q, partial_at(scratch.whole, bytes, q));
 }
 
 void cpu_attention(Backend *backend, const AttentionOp *op) {
@@ -310,7 +270,7 @@ void cpu_attention(Backend *backend, const AttentionOp *op) {
         splits = MAX(splits, CEIL_DIV(span->first_position + span->length, SPLIT) -
                                  keys_of(span->first_position, op->window).begin / SPLIT);
     }
-    Attention job = {cpu, op, bundles};
+    Attention job = {cpu, op, bundles, .adds_bias = key_bias_of(cpu, op->input) != NULL};
     if (cpu->threads > 1 && splits > 1 && bundles < TASKS_PER_THREAD * cpu->threads &&
         (size_t)bundles * splits * TILE_ROWS <= SHARED_PARTIALS) {
         job.splits = splits;

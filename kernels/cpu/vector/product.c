@@ -42,7 +42,7 @@ static void pack_tile(const void *context, int index, int thread) {
     (void)thread;
     const Block *block = context;
     const Tile tile = tile_of(block, index);
-    const Norm *norm = block->norm;
+    const Norm *norm = block->norm && block->norm->weight ? block->norm : NULL;
     const int cols = block->cols;
     for (int r = 0; r < tile.count; r++) {
         const size_t row = block->picks ? block->picks[tile.first + r].row : tile.first + r;

@@ -102,6 +102,8 @@ INLINE Vec vec_select(Mask mask, Vec yes, Vec no) {
 //   vec_load_bf16, vec_load_f16
 //   vec_load_bytes     signed or unsigned, as integers
 //   vec_load_e4m3      1 / E4M3_SHRINK of the values: in a float16's place, only the bias differs
+//   vec_load_e5m2
+//   vec_of_e2m1        the levels of the low four bits
 #define E4M3_SHRINK 256
 #if defined(ISA_AVX512)
 
@@ -135,6 +137,15 @@ INLINE Vec vec_load_e4m3(const void *from) {
     return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), halves));
 }
 
+INLINE Vec vec_load_e5m2(const void *from) {
+    return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(_mm_loadu_si128(from)), 8));
+}
+
+INLINE Vec vec_of_e2m1(Bits codes) {
+    const Vec levels = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+    return _mm512_permutexvar_ps((__m512i)codes, levels);
+}
+
 #elif defined(ISA_AVX2)
 
 INLINE Vec vec_fma(Vec a, Vec b, Vec c) {
@@ -165,6 +176,15 @@ INLINE Mask vec_load_bytes(const void *from, bool is_signed) {
 INLINE Vec vec_load_e4m3(const void *from) {
     const __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(from)), 7);
     return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), halves));
+}
+
+INLINE Vec vec_load_e5m2(const void *from) {
+    return _mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_loadl_epi64(from)));
+}
+
+INLINE Vec vec_of_e2m1(Bits codes) {
+    const Vec levels = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+    return (Vec)((Bits)_mm256_permutevar8x32_ps(levels, (__m256i)codes) | (codes & 8) << 28);
 }
 
 #else
@@ -236,6 +256,17 @@ INLINE Mask vec_load_bytes(const void *from, bool is_signed) {
 
 INLINE Vec vec_load_e4m3(const void *from) {
     return (Vec)((Bits)vec_load_bytes(from, true) << 20 & 0x87f00000) * 0x1p112F;
+}
+
+INLINE Vec vec_load_e5m2(const void *from) {
+    return (Vec)((Bits)vec_load_bytes(from, true) << 21 & 0x8fe00000) * 0x1p112F;
+}
+
+INLINE Vec vec_of_e2m1(Bits codes) {
+    static const float levels[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+    const Bits low = codes & 7;
+    const Vec sizes = {levels[low[0]], levels[low[1]], levels[low[2]], levels[low[3]]};
+    return (Vec)((Bits)sizes | (codes & 8) << 28);
 }
 
 #endif
