@@ -54,6 +54,9 @@ static bool check_limits(const Gpu *gpu, const Limits *limits, Error *err) {
                     dtype_name(limits->type));
     if (size != 64 && size != 128 && size != 256)
         return FAIL(err, CODE_UNIMPLEMENTED, "CUDA runs head sizes 64, 128 and 256, not %d", size);
+    if (limits->kv_type != KV_FLOATS || limits->heads.gated || limits->heads.unrotated)
+        return FAIL(err, CODE_UNIMPLEMENTED,
+                    "CUDA has no quantized KV cache, attention gates or partial rotation");
     if (limits->hidden % 8 != 0)
         return FAIL(err, CODE_UNIMPLEMENTED,
                     "CUDA needs a hidden size that is a multiple of 8, not %d", limits->hidden);

@@ -118,6 +118,12 @@ DEVICE float sum_squares(const Vectors &x) {
     return sum;
 }
 
+DEVICE Vectors load_norm_weights(const Norm &norm, int first, int step, int count) {
+    constexpr float4 ONES = {1, 1, 1, 1};
+    return norm.weight ? load_vectors(norm.weight, first, step, count)
+                       : Vectors{{ONES, ONES, ONES, ONES}};
+}
+
 // Normalizes a row, with all FLAT_THREADS of a block. `sums` is shared memory, a float for each
 // warp.
 DEVICE void normalize_row(DType type, uint16_t *out, const NormInput &in, int row, float *sums) {
@@ -128,7 +134,7 @@ DEVICE void normalize_row(DType type, uint16_t *out, const NormInput &in, int ro
 
     // For up to 4,096 columns, these are all the loads that there are.
     Vectors x = load_vectors(residual, first, step, count);
-    Vectors weights = load_vectors(in.norm.weight, first, step, count);
+    Vectors weights = load_norm_weights(in.norm, first, step, count);
     float squares = sum_squares(x);
     for (int i = first + 4 * step; i < count; i += 4 * step)
         squares += sum_squares(load_vectors(residual, i, step, count));
@@ -140,7 +146,7 @@ DEVICE void normalize_row(DType type, uint16_t *out, const NormInput &in, int ro
     float total = 0;
     for (int i = 0; i < FLAT_THREADS / WARP; i++)
         total += sums[i];
-    const float scale = 1 / sqrtf(total / in.hidden + in.norm.epsilon);
+    const float scale = in.norm.weight ? 1 / sqrtf(total / in.hidden + in.norm.epsilon) : 1;
     for (int i = first; i < count; i += 4 * step) {
 #pragma unroll
         for (int k = 0; k < 4; k++) {
@@ -150,7 +156,7 @@ DEVICE void normalize_row(DType type, uint16_t *out, const NormInput &in, int ro
                                                 pack(type, v.z * scale * w.z, v.w * scale * w.w)};
         }
         x = load_vectors(residual, i + 4 * step, step, count);
-        weights = load_vectors(in.norm.weight, i + 4 * step, step, count);
+        weights = load_norm_weights(in.norm, i + 4 * step, step, count);
     }
 }
 

@@ -81,7 +81,7 @@ static void normalize(Gpu *gpu, const NormInput *input, int count) {
 static void multiply_skinny(Gpu *gpu, SkinnyArgs args, const Matrix *parts, int count) {
     args.type = gpu->limits.type;
     args.in_order = gpu->options.deterministic;
-    if (!args.input && !skinny_normalizes(args.count, args.cols)) {
+    if (!args.input && !(args.normed.norm.weight && skinny_normalizes(args.count, args.cols))) {
         normalize(gpu, &args.normed, args.count);
         args.input = gpu->workspace.normed;
     }
