@@ -36,7 +36,8 @@ typedef struct {
 
     // Zero, or for the length -1, leaves a size to the model or the device.
     int64_t max_length, max_rows, cache_bytes;
-    int max_slots, block_size, blocks;
+    int max_slots, block_size, blocks, records;
+    int snapshot_interval; // tokens
     double memory_fraction;
     bool prefix_caching, overlap;
 
@@ -45,7 +46,7 @@ typedef struct {
     const char *chat_template, *chat_template_kwargs; // or NULL
     ToolForm tool_form;                               // TOOLS_ANY follows the template
     bool split_reasoning;
-    bool tokens_as_ids, report_cached_tokens; // over HTTP
+    bool tokens_as_ids, report_cached_tokens, return_experts; // over HTTP
 
     double transfer_timeout;   // seconds for which a trainer may be silent
     const char *packed_layout; // "auto", "plain" or "aligned"

@@ -246,7 +246,7 @@ static void on_loaded(void *context) {
     if (tokens + 1 < sizes->max_length)
         log_warning(
             "the KV cache is smaller than the context, so the longest requests will be refused");
-    group_allocate(service->group, sizes->blocks);
+    group_allocate(service->group, sizes->blocks, 0);
 }
 
 static void start_job(Service *service, void (*run)(void *), void (*done)(void *)) {

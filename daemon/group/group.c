@@ -378,9 +378,10 @@ void group_load(Group *group, const Worker__Setup *setup) {
     load_if_all_here(group);
 }
 
-void group_allocate(Group *group, int blocks) {
+void group_allocate(Group *group, int blocks, int records) {
     Worker__Allocate allocate = WORKER__ALLOCATE__INIT;
     allocate.blocks = blocks;
+    allocate.records = records;
     group->phase = ALLOCATING;
     broadcast(group, ORDER(ALLOCATE, allocate, &allocate));
 }

@@ -44,7 +44,7 @@ bool group_launch(Group *group, Error *err);
 
 // Sent once all ranks are there, so `setup` is borrowed until the group has loaded.
 void group_load(Group *group, const Worker__Setup *setup);
-void group_allocate(Group *group, int blocks);
+void group_allocate(Group *group, int blocks, int records);
 void group_step(Group *group, const Worker__Step *step);
 
 // Orders a chore, with no step or other chore in flight. `data` goes with it, unless it is NULL.
