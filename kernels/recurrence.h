@@ -4,7 +4,9 @@
 
 #include "kernels/ops.h"
 
-enum { MAX_INPUT_PARTS = 6 };
+enum { MAX_INPUT_PARTS = 6, MAX_TAPS = 4 };
+
+#define RECURRENCE_LENGTH_EPSILON 1e-6F // the delta net adds this to the squares of q and of k
 
 // The parts' products with the normalized residual, side by side. Each part's rows are a multiple
 // of 16, and it has no bias. With no parts it does nothing.

@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/records.h"
+#include "kernels/recurrence.h"
 
 enum { MAX_THREADS = 1024 };
 
@@ -63,6 +65,10 @@ static bool check_limits(const Limits *limits, Error *err) {
     if (head < 2 || head > MAX_HEAD_SIZE || head % 2 != 0)
         return FAIL(err, CODE_INVALID_ARGUMENT, "the head size must be even and at most %d, not %d",
                     MAX_HEAD_SIZE, head);
+    const int taps = limits->recurrence.taps;
+    if (limits->recurrence.kind != RECURRENCE_NONE && (taps < 2 || taps > MAX_TAPS))
+        return FAIL(err, CODE_UNIMPLEMENTED, "a convolution must have 2 to %d taps, not %d",
+                    MAX_TAPS, taps);
     if (limits->max_top > MAX_TOP_LOGPROBS)
         return FAIL(err, CODE_INVALID_ARGUMENT, "at most %d top logprobs can be reported, not %d",
                     MAX_TOP_LOGPROBS, limits->max_top);
@@ -118,7 +124,10 @@ static size_t lay_out(Workspace *work, const Cpu *cpu, void *base) {
     const Limits *limits = &cpu->limits;
     const Heads *heads = &limits->heads;
     const size_t slots = limits->max_slots, block_rows = MIN(BLOCK_ROWS, limits->max_rows);
-    const int widest = MAX(MAX(limits->hidden, limits->intermediate), heads->query * heads->size);
+    const Recurrence *shape = &limits->recurrence;
+    const int mixed =
+        MAX(heads->query * heads->size, shape->groups * shape->heads * shape->value_size);
+    const int widest = MAX(MAX(limits->hidden, limits->intermediate), mixed);
     const size_t sums = cpu->ranks > 1 ? block_rows * panel_count(limits->hidden) : 0;
     Arena arena = {base, 0};
     work->slots = take(&arena, slots, sizeof(Slot));
@@ -127,6 +136,9 @@ static size_t lay_out(Workspace *work, const Cpu *cpu, void *base) {
     work->packed = take(&arena, block_rows * ROUND_UP((size_t)widest, CHUNK), sizeof(float));
     work->rounded = take(&arena, block_rows * CEIL_DIV(widest, BRICK), sizeof(RoundedInputs));
     work->new_kv = take(&arena, 2 * block_rows * heads->kv * heads->size, sizeof(float));
+    work->taps = take(&arena, record_channels(shape) * shape->groups * shape->taps, sizeof(float));
+    work->scan_tokens =
+        take(&arena, block_rows * shape->groups * token_floats(shape), sizeof(float));
     work->sums = take(&arena, sums, sizeof(FixedSums));
     work->partials = take(&arena, SHARED_PARTIALS, partial_bytes(limits));
     work->scratch = take(&arena, cpu->threads, cpu->scratch_bytes);
@@ -146,6 +158,10 @@ static size_t workspace_bytes(const Backend *backend) {
 static size_t kv_block_bytes(const Backend *backend) {
     const Limits *limits = &((const Cpu *)backend)->limits;
     return sheet_bytes(limits) * limits->heads.kv * (limits->block_size / SHEET);
+}
+
+static size_t state_record_bytes(const Backend *backend) {
+    return record_floats(&((const Cpu *)backend)->limits.recurrence) * sizeof(float);
 }
 
 static bool attach(Backend *backend, void *workspace, Error *err) {
@@ -224,6 +240,7 @@ Backend *cpu_open(int threads, const char *isa, Error *err) {
         .configure = configure,
         .workspace_bytes = workspace_bytes,
         .kv_block_bytes = kv_block_bytes,
+        .state_record_bytes = state_record_bytes,
         .attach = attach,
     };
     cpu_install_memory(&cpu->ops);

@@ -38,6 +38,8 @@ typedef struct {
     float *packed;          // [BLOCK_ROWS][widest input], as product.h lays it out
     RoundedInputs *rounded; // [BLOCK_ROWS][bricks of the widest input], likewise
     float *new_kv;          // [2][BLOCK_ROWS][heads.kv][heads.size]: keys and values on their way
+    float *taps;            // [groups][taps][record_channels]: those of the current layer
+    float *scan_tokens;     // [groups][BLOCK_ROWS][token_floats]
     FixedSums *sums;        // [BLOCK_ROWS][panels of hidden], only with several ranks
     int *span_ends;         // [max_slots]: attention's plan
     char *partials;         // SHARED_PARTIALS of partial_bytes

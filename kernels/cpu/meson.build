@@ -14,7 +14,7 @@ foreach name, flags : cpu_instruction_sets
     'vector/decoding.c', 'vector/integers.c',
     'vector/install.c', 'vector/linear.c', 'vector/product.c',
     'vector/experts.c', 'vector/router.c',
-    'vector/project.c', 'vector/sample.c',
+    'vector/project.c', 'vector/recurrence.c', 'vector/sample.c', 'vector/scan.c',
     c_args: flags,
     dependencies: base,
   )

@@ -49,3 +49,8 @@ test('cpu_experts',
   executable('test_cpu_experts', 'test_cpu_experts.c', mixture_sources, dependencies: ops_deps),
   kwargs: tap,
 )
+mixer_sources = files('mixer.c', 'coded.c')
+test('cpu_recurrence',
+  executable('test_cpu_recurrence', 'test_cpu_recurrence.c', mixer_sources, dependencies: ops_deps),
+  kwargs: tap,
+)

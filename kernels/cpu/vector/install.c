@@ -7,6 +7,8 @@ void ISA_NAME(cpu_install_vector)(Ops *ops) {
     ops->gated_input = cpu_gated_input;
     ops->project_add = cpu_project_add;
     ops->experts = cpu_experts;
+    ops->project_input = cpu_project_input;
+    ops->recur = cpu_recur;
     ops->head = cpu_head;
     ops->sample = cpu_sample;
 }

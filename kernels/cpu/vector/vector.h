@@ -9,6 +9,8 @@
 #define cpu_gated_input ISA_NAME(cpu_gated_input)
 #define cpu_project_add ISA_NAME(cpu_project_add)
 #define cpu_experts ISA_NAME(cpu_experts)
+#define cpu_project_input ISA_NAME(cpu_project_input)
+#define cpu_recur ISA_NAME(cpu_recur)
 #define cpu_head ISA_NAME(cpu_head)
 #define cpu_sample ISA_NAME(cpu_sample)
 
@@ -17,5 +19,7 @@ void cpu_attention(Backend *backend, const AttentionOp *op);
 void cpu_gated_input(Backend *backend, const GatedInputOp *op);
 void cpu_project_add(Backend *backend, const ProjectAddOp *op);
 void cpu_experts(Backend *backend, const ExpertsOp *op);
+void cpu_project_input(Backend *backend, const ProjectInputOp *op);
+void cpu_recur(Backend *backend, const RecurOp *op);
 void cpu_head(Backend *backend, const HeadOp *op);
 void cpu_sample(Backend *backend, const SampleOp *op);
