@@ -8,11 +8,17 @@ typedef struct {
     uint64_t admitted_in, ran_in; // the last such batch, by Slots.serial
 } Slot;
 
+typedef struct {
+    int length;                   // of the sequence whose state it holds; 0 if none
+    uint64_t read_in, written_in; // as in Slot
+} Record;
+
 struct Slots {
     const Limits *limits;
-    int pool_blocks;
+    int pool_blocks, pool_records;
     uint64_t serial;
-    Slot *slots; // [max_slots]
+    Slot *slots;     // [max_slots]
+    Record *records; // [pool_records]
     Batch batch;
     VEC(Admission) admissions;
     VEC(BlockUpdate) updates;
@@ -36,11 +42,19 @@ void slots_free(Slots *slots) {
     VEC_FREE(&slots->spans);
     VEC_FREE(&slots->picks);
     VEC_FREE(&slots->bans);
+    free(slots->records);
     free(slots->slots);
     free(slots);
 }
 
+void slots_use_records(Slots *slots, int records) {
+    free(slots->records);
+    slots->records = NEW_ARRAY(Record, records);
+    slots->pool_records = records;
+}
+
 void slots_reset(Slots *slots) {
+    slots_use_records(slots, slots->pool_records);
     memset(slots->slots, 0, slots->limits->max_slots * sizeof *slots->slots);
 }
 
@@ -141,6 +155,28 @@ static bool add_span(Slots *slots, const Worker__Step *step, size_t i, Error *er
     return true;
 }
 
+static bool add_states(Slots *slots, Span *span, int32_t from, uint32_t to, Error *err) {
+    if (from < STATE_EMPTY || from >= slots->pool_records || to >= (uint32_t)slots->pool_records)
+        return FAIL(err, CODE_INTERNAL, "slot %d names records %d and %u, but the pool has %d",
+                    span->slot, from, to, slots->pool_records);
+    Record *source = from == STATE_EMPTY ? NULL : &slots->records[from];
+    Record *target = &slots->records[to];
+    if (target->read_in == slots->serial || target->written_in == slots->serial ||
+        (source && source->written_in == slots->serial))
+        return FAIL(err, CODE_INTERNAL, "slot %d shares a record that this step writes",
+                    span->slot);
+    if (source ? source->length == 0 || source->length != span->first_position
+               : span->first_position != 0)
+        return FAIL(err, CODE_INTERNAL, "slot %d is at position %d, but reads a state of %d tokens",
+                    span->slot, span->first_position, source ? source->length : 0);
+    if (source)
+        source->read_in = slots->serial;
+    *target = (Record){span->first_position + span->length, .written_in = slots->serial};
+    span->state_from = from;
+    span->state_to = (int32_t)to;
+    return true;
+}
+
 static bool add_picks(Slots *slots, const Worker__Step *step, Error *err) {
     const Span *span = slots->spans.items;
     for (size_t i = 0; i < step->n_pick_rows; i++) {
@@ -194,6 +230,11 @@ static bool read_step(Slots *slots, const Worker__Step *step, Error *err) {
         step->n_pick_rows != step->n_pick_targets || step->n_pick_rows != step->n_pick_tops ||
         step->n_ban_picks != step->n_ban_ids || step->n_ban_picks != step->n_ban_after)
         return FAIL(err, CODE_INTERNAL, "its parallel lists differ in length");
+    const size_t states = slots->pool_records > 0 ? step->n_span_slots : 0;
+    if (step->n_span_states_from != states || step->n_span_states_to != states)
+        return FAIL(err, CODE_INTERNAL, "it must name records for %zu spans", states);
+    if (step->reports_experts && slots->limits->mixture.layers == 0)
+        return FAIL(err, CODE_INTERNAL, "it asks for routed experts, but the model has none");
     if (step->n_span_slots == 0 || step->n_tokens > (size_t)slots->limits->max_rows)
         return FAIL(err, CODE_INTERNAL, "it has no span, or more than %d rows",
                     slots->limits->max_rows);
@@ -206,6 +247,10 @@ static bool read_step(Slots *slots, const Worker__Step *step, Error *err) {
     for (size_t i = 0; i < step->n_span_slots; i++)
         if (!add_span(slots, step, i, err))
             return false;
+    for (size_t i = 0; i < states; i++)
+        if (!add_states(slots, &slots->spans.items[i], step->span_states_from[i],
+                        step->span_states_to[i], err))
+            return false;
     if ((size_t)slots->batch.row_count != step->n_tokens)
         return FAIL(err, CODE_INTERNAL, "it has tokens that belong to no span");
     return add_picks(slots, step, err) && add_bans(slots, step, err);
@@ -213,7 +258,7 @@ static bool read_step(Slots *slots, const Worker__Step *step, Error *err) {
 
 const Batch *slots_advance(Slots *slots, const Worker__Step *step, Error *err) {
     Batch *batch = &slots->batch;
-    *batch = (Batch){.tokens = step->tokens};
+    *batch = (Batch){.tokens = step->tokens, .reports_experts = step->reports_experts};
     slots->admissions.count = slots->updates.count = slots->spans.count = slots->picks.count = 0;
     slots->bans.count = 0;
     slots->serial++;

@@ -1,6 +1,6 @@
 // Turns step plans into batches. It mirrors what the device keeps for each slot, so a plan needs to
 // carry only changes, and it checks each plan against that: a back end never sees an index that is
-// out of range, or a token that has no block.
+// out of range, a token that has no block, or a state that is not of its span's position.
 #pragma once
 
 #include "kernels/ops.h"
@@ -11,6 +11,9 @@ typedef struct Slots Slots;
 // `limits` is borrowed; `blocks` is the size of the pool.
 Slots *slots_new(const Limits *limits, int blocks);
 void slots_free(Slots *slots);
+
+// Gives the size of the pool of recurrent state. Unless it is 0, every span must name its records.
+void slots_use_records(Slots *slots, int records);
 
 // Forgets every sequence, as a device does when its workspace is unmapped.
 void slots_reset(Slots *slots);

@@ -267,6 +267,7 @@ static void end_in_failure(Generation *self) {
         error_set(&cause, CODE_INTERNAL,
                   "the model's logits are not finite: a weight is NaN or infinite, or an "
                   "activation outgrew --dtype");
+        self->generator->metrics.not_finite++;
         log_warning("a request failed: %s", cause.message);
     } else {
         error_set(&cause, CODE_INVALID_ARGUMENT,

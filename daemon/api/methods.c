@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "common/clock.h"
+#include "daemon/api/capacity.h"
 #include "daemon/api/chat_json.h"
 #include "daemon/api/service.h"
 
@@ -202,7 +203,7 @@ static void describe_rank(Rouse__Rank *rank, const Service *service, const Worke
     rank->device = loaded->device;
     rank->description = loaded->description;
     PROTO_SET(rank, weight_bytes, loaded->weight_bytes);
-    PROTO_SET(rank, cache_bytes, loaded->block_bytes * service->sizes.blocks);
+    PROTO_SET(rank, cache_bytes, capacity_bytes(&service->sizes, loaded));
 }
 
 static void describe_engine(Rouse__StatusReply *reply, const Service *service) {
@@ -220,6 +221,16 @@ static void describe_engine(Rouse__StatusReply *reply, const Service *service) {
     PROTO_SET(reply, cached_tokens, stats.cached_tokens);
     PROTO_SET(reply, generated_tokens, stats.generated_tokens);
     PROTO_SET(reply, preemptions, stats.preemptions);
+    if (service->sizes.records > 0) {
+        PROTO_SET(reply, total_state_records, service->sizes.records);
+        PROTO_SET(reply, used_state_records, stats.used_records);
+        PROTO_SET(reply, state_snapshots, stats.snapshots);
+    }
+    const Worker__Loaded *loaded = group_loaded(service->group, 0);
+    if (loaded->expert_layers > 0) {
+        PROTO_SET(reply, expert_layers, loaded->expert_layers);
+        PROTO_SET(reply, experts_per_token, loaded->experts_per_token);
+    }
 }
 
 static void status(Call *call, void *request, void *context) {

@@ -140,6 +140,14 @@ static void write_cache(Page *page, const EngineStats *stats, const EngineConfig
                 queries ? (double)stats->cached_tokens / (double)queries : 0);
 }
 
+static void write_records(Page *page, const EngineStats *stats, const EngineConfig *sizes) {
+    write_gauge(page, "state_records", "Records of recurrent state.", "", sizes->records);
+    write_gauge(page, "state_records_usage_perc", "The share of them in use, from 0 to 1.", "",
+                (double)stats->used_records / sizes->records);
+    write_gauge(page, "state_snapshots", "Those that the prefix cache can find.", "",
+                stats->snapshots);
+}
+
 static void write_requests(Page *page, const Metrics *metrics, const EngineStats *stats) {
     write_gauge(page, "num_requests_running", "Sequences that run.", "", stats->running);
     write_gauge(page, "num_requests_waiting", "Sequences that wait.", "", stats->waiting);
@@ -148,6 +156,9 @@ static void write_requests(Page *page, const Metrics *metrics, const EngineStats
     write_counter(page, "num_preemptions_total", "Preemptions.", stats->preemptions);
     write_counter(page, "prompt_tokens_total", "Tokens of prompts.", stats->prompt_tokens);
     write_counter(page, "generation_tokens_total", "Tokens sampled.", stats->generated_tokens);
+    write_counter(page, "corrupted_requests_total",
+                  "Requests that failed because their logits were not finite.",
+                  metrics->not_finite);
 
     static const char *const reasons[ENDING_COUNT] = {
         ",finished_reason=\"stop\"", ",finished_reason=\"length\"", ",finished_reason=\"abort\"",
@@ -197,6 +208,8 @@ void metrics_write(Text *out, const Metrics *metrics, const EngineStats *stats,
 
     write_requests(&page, metrics, stats);
     write_cache(&page, stats, sizes);
+    if (sizes->records > 0)
+        write_records(&page, stats, sizes);
     write_steps(&page, metrics);
     write_lifecycle(&page, lifecycle);
     for (HistogramName name = 0; name < HISTOGRAM_COUNT; name++)

@@ -34,6 +34,7 @@ typedef struct {
 typedef struct {
     Histogram histograms[HISTOGRAM_COUNT];
     uint64_t endings[ENDING_COUNT];
+    uint64_t not_finite;               // requests that failed for their logits
     double idle_seconds, busy_seconds; // of rank 0's device
     double turnaround_seconds;         // of CPU time, from steps' results to the next plans
 } Metrics;

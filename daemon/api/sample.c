@@ -28,6 +28,7 @@ void sample_clear(Sample *sample) {
     scores_clear(&sample->scores);
     VEC_FREE(&sample->tokens);
     VEC_FREE(&sample->text);
+    VEC_FREE(&sample->routes);
     VEC_FREE(&sample->calls);
     VEC_FREE(&sample->call_pointers);
 }
@@ -55,6 +56,8 @@ static int add_token(Sample *sample, const Output *output) {
 
 bool sample_add(Sample *sample, const Output *output) {
     sample->changed = true;
+    if (output->route_bytes > 0)
+        VEC_APPEND(&sample->routes, output->routes, output->route_bytes);
     if (sample->is_plain && output->finish == FINISH_NONE) {
         VEC_PUSH(&sample->tokens, output->token);
         sample->generated++;
@@ -131,6 +134,8 @@ void sample_fill_delta(Sample *sample) {
     delta->has_text = content->count > 0;
     delta->text = PROTO_BYTES(content->items, content->count);
     delta->logprobs = scores_take(&sample->scores, &delta->n_logprobs);
-    sample->tokens.count = sample->text.count = sample->decoded = 0;
+    delta->has_routed_experts = sample->routes.count > 0;
+    delta->routed_experts = PROTO_BYTES(sample->routes.items, sample->routes.count);
+    sample->tokens.count = sample->text.count = sample->routes.count = sample->decoded = 0;
     sample->changed = false;
 }

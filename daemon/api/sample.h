@@ -27,6 +27,7 @@ typedef struct {
     size_t decoded; // of the tokens
     Text text;
     Scores scores;
+    VEC(uint8_t) routes;
 
     // What the last reply pointed to:
     Rouse__SampleDelta delta;

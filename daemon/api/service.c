@@ -1,9 +1,8 @@
 #include "daemon/api/service.h"
 
-#include <limits.h>
-
 #include "common/clock.h"
 #include "common/log.h"
+#include "daemon/api/capacity.h"
 #include "daemon/api/setup.h"
 
 static void stop_now(Service *service, const char *reason) {
@@ -184,69 +183,64 @@ static void on_ready(void *context) {
         on_failure(service, &err);
 }
 
-// The pool has the same blocks on every rank, so the rank with the least room decides.
-static bool count_blocks(Service *service, Error *err) {
-    const ServeOptions *options = service->options;
-    EngineConfig *sizes = &service->sizes;
-    const bool chosen = options->blocks || options->cache_bytes;
-    uint64_t blocks = options->blocks ? options->blocks : INT_MAX / sizes->block_size;
-    if (!chosen)
-        blocks = MIN(blocks,
-                     (uint64_t)sizes->max_slots * CEIL_DIV(sizes->max_length, sizes->block_size));
-    for (int rank = 0; rank < options->group.ranks && !options->blocks; rank++) {
+static void report_sizes(const Service *service) {
+    const EngineConfig *sizes = &service->sizes;
+    for (int rank = 0; rank < service->options->group.ranks; rank++) {
         const Worker__Loaded *loaded = group_loaded(service->group, rank);
-        blocks = MIN(blocks, loaded->cache_bytes / loaded->block_bytes);
-    }
-    for (int rank = 0; rank < options->group.ranks; rank++) {
-        const Worker__Loaded *loaded = group_loaded(service->group, rank);
-        if (blocks == 0)
-            return FAIL(err, CODE_INVALID_ARGUMENT,
-                        "--kv-cache-memory-bytes is less than one block, which takes %s",
-                        byte_size(loaded->block_bytes).text);
-        if (blocks * loaded->block_bytes > loaded->spare_bytes)
-            return FAIL(err, CODE_RESOURCE_EXHAUSTED,
-                        "a KV cache of %s is too large for rank %d, which has %s left on %s",
-                        byte_size(blocks * loaded->block_bytes).text, rank,
-                        byte_size(loaded->spare_bytes).text, loaded->device);
-    }
-    sizes->blocks = (int)blocks;
-    return true;
-}
-
-static void on_loaded(void *context) {
-    Service *service = context;
-    const ServeOptions *options = service->options;
-    const Worker__Loaded *first = group_loaded(service->group, 0);
-    EngineConfig *sizes = &service->sizes;
-    *sizes = (EngineConfig){
-        .block_size = options->block_size,
-        .max_slots = (int)first->max_slots,
-        .max_rows = (int)first->max_rows,
-        .max_length = service->model.max_length,
-        .max_steps = options->overlap ? GROUP_MAX_STEPS : 1,
-        .prefix_caching = options->prefix_caching,
-    };
-    Error err;
-    bool agree = true;
-    for (int rank = 1; agree && rank < options->group.ranks; rank++)
-        agree = group_check_fingerprint(rank, group_loaded(service->group, rank)->fingerprint,
-                                        first->fingerprint, &err);
-    if (!agree || !count_blocks(service, &err)) {
-        on_failure(service, &err);
-        return;
-    }
-    for (int rank = 0; rank < options->group.ranks; rank++) {
-        const Worker__Loaded *loaded = group_loaded(service->group, rank);
-        log_info("rank %d: %s (%s), %s of %s weights, %s of KV cache", rank, loaded->device,
+        log_info("rank %d: %s (%s), %s of %s weights, %s of KV cache%s%s", rank, loaded->device,
                  loaded->description, byte_size(loaded->weight_bytes).text, loaded->dtype,
-                 byte_size(sizes->blocks * loaded->block_bytes).text);
+                 byte_size(sizes->blocks * loaded->block_bytes).text,
+                 sizes->records ? ", and recurrent state of " : "",
+                 sizes->records ? byte_size(sizes->records * loaded->record_bytes).text : "");
     }
     const int tokens = sizes->blocks * sizes->block_size;
     log_info("the KV cache holds %d tokens; the context is %d", tokens, sizes->max_length);
     if (tokens + 1 < sizes->max_length)
         log_warning(
             "the KV cache is smaller than the context, so the longest requests will be refused");
-    group_allocate(service->group, sizes->blocks, 0);
+    if (sizes->records > 0)
+        log_info("there are %d records of recurrent state, for %d sequences at once and snapshots",
+                 sizes->records, sizes->max_slots);
+    if (sizes->max_slots < service->options->max_slots && sizes->max_slots == sizes->records)
+        log_warning("--max-num-seqs is lowered from %d to %d, since each needs a record; raise "
+                    "--num-state-records or --kv-cache-memory-bytes",
+                    service->options->max_slots, sizes->max_slots);
+}
+
+static bool choose_sizes(Service *service, const Worker__Loaded *const *ranks, Error *err) {
+    const ServeOptions *options = service->options;
+    const Worker__Loaded *first = ranks[0];
+    service->sizes = (EngineConfig){
+        .block_size = options->block_size,
+        .max_slots = (int)first->max_slots,
+        .max_rows = (int)first->max_rows,
+        .max_length = service->model.max_length,
+        .max_steps = options->overlap ? GROUP_MAX_STEPS : 1,
+        .prefix_caching = options->prefix_caching,
+        .snapshot_interval = options->snapshot_interval,
+        .route_bytes = sizeof(uint16_t) * first->expert_layers * first->experts_per_token,
+    };
+    for (int rank = 1; rank < options->group.ranks; rank++)
+        if (!group_check_fingerprint(rank, ranks[rank]->fingerprint, first->fingerprint, err))
+            return false;
+    return capacity_plan(&service->sizes, options, ranks, err);
+}
+
+static void on_loaded(void *context) {
+    Service *service = context;
+    const int count = service->options->group.ranks;
+    const Worker__Loaded **ranks = NEW_ARRAY(const Worker__Loaded *, count);
+    for (int rank = 0; rank < count; rank++)
+        ranks[rank] = group_loaded(service->group, rank);
+    Error err;
+    const bool ok = choose_sizes(service, ranks, &err);
+    free(ranks);
+    if (!ok) {
+        on_failure(service, &err);
+        return;
+    }
+    report_sizes(service);
+    group_allocate(service->group, service->sizes.blocks, service->sizes.records);
 }
 
 static void start_job(Service *service, void (*run)(void *), void (*done)(void *)) {

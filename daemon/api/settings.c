@@ -170,6 +170,8 @@ static bool read_counts(RequestSpec *spec, const Rouse__SamplingParams *in,
     spec->max_tokens = MIN(spec->max_tokens, limit);
     spec->logprobs = GIVEN_OR(in, logprobs, LOGPROBS_NONE);
     spec->prompt_logprobs = GIVEN_OR(in, prompt_logprobs, LOGPROBS_NONE);
+    spec->reports_routes = in->return_routed_experts;
+    spec->first_route = in->routed_experts_prompt_start;
     return check_top("logprobs", in->logprobs, model, err) &&
            check_top("prompt_logprobs", in->prompt_logprobs, model, err) &&
            in_range("n", in->n, 1, MAX_SAMPLES, err) &&

@@ -47,6 +47,12 @@ void pool_forget(BlockPool *pool, int id) {
         return;
     *find_link(pool, &block->key) = block->next_in_bucket;
     block->findable = false;
+    pool->findable--;
+}
+
+void pool_forget_all(BlockPool *pool) {
+    for (int id = 0; id < pool->count; id++)
+        pool_forget(pool, id);
 }
 
 void pool_publish(BlockPool *pool, int id, const PrefixKey *key) {
@@ -64,6 +70,7 @@ void pool_publish(BlockPool *pool, int id, const PrefixKey *key) {
         pool_release(pool, twin);
     }
     block->findable = true;
+    pool->findable++;
     block->key = *key;
     block->next_in_bucket = NULL;
     *find_link(pool, key) = block;

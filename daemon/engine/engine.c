@@ -3,7 +3,6 @@
 
 #include <assert.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <utlist.h>
 
 #include "common/number.h"
@@ -14,6 +13,7 @@ Engine *engine_new(const EngineConfig *config) {
     assert(config->max_rows > 0 && config->max_length > 0 && config->max_steps > 0);
     Engine *engine = NEW(Engine);
     scheduler_init(&engine->scheduler, config);
+    engine->routes = routes_start(config);
     engine->plans = NEW_ARRAY(Plan, config->max_steps);
     return engine;
 }
@@ -28,6 +28,7 @@ void engine_free(Engine *engine) {
     for (int i = 0; i < engine->scheduler.config.max_steps; i++)
         plan_clear(&engine->plans[i]);
     free(engine->plans);
+    routes_clear(&engine->routes);
     scheduler_clear(&engine->scheduler);
     free(engine);
 }
@@ -114,17 +115,16 @@ static Output next_pick(Picks *picks, OutputKind kind, int top) {
     return output;
 }
 
-static void report_end(const Request *request, int sample, Finish finish) {
-    const Output output = {.kind = OUTPUT_END, .sample = sample, .finish = finish};
-    request->listener(request->owner, &output);
-}
-
 // Ends a request of which no sample has had a token yet.
 static void end_all_samples(Engine *engine, Request *request, Finish finish) {
+    Output output = {.kind = OUTPUT_END, .finish = finish};
+    if (finish == FINISH_LENGTH && request->first_route != NO_ROUTES)
+        routes_attach(&engine->routes, &output, request->sequences, request->first_route,
+                      request->prompt_length - 1);
     for (int i = 0; i < request->sequence_count; i++)
         scheduler_end(&engine->scheduler, &request->sequences[i]);
-    for (int sample = 0; sample < request->samples; sample++)
-        report_end(request, sample, finish);
+    for (; output.sample < request->samples; output.sample++)
+        request->listener(request->owner, &output);
 }
 
 static void take_score(Engine *engine, Request *request, const Output *output) {
@@ -138,9 +138,15 @@ static void take_token(Engine *engine, Sequence *sequence, Output *output) {
     const Request *request = sequence->request;
     if (output->token < 0) {
         scheduler_end(&engine->scheduler, sequence);
-        report_end(request, sequence->sample,
-                   output->token == RESULT_NOT_FINITE ? FINISH_NOT_FINITE : FINISH_NONE_ALLOWED);
+        const Finish finish =
+            output->token == RESULT_NOT_FINITE ? FINISH_NOT_FINITE : FINISH_NONE_ALLOWED;
+        request->listener(request->owner, &(Output){OUTPUT_END, sequence->sample, finish});
         return;
+    }
+    if (request->first_route != NO_ROUTES) {
+        const int read = sequence_length(sequence);
+        routes_attach(&engine->routes, output, sequence,
+                      sequence->output.count == 0 ? request->first_route : read - 1, read);
     }
     scheduler_append(&engine->scheduler, sequence, output->token);
     engine->generated_tokens++;
@@ -210,8 +216,9 @@ bool engine_complete(Engine *engine, const Worker__StepResult *result, Error *er
         return FAIL(err, CODE_INTERNAL, "got the result of step %" PRIu64 ", but none is in flight",
                     result->id);
     const Plan *plan = plan_after(engine, engine->steps_returned);
-    if (!plan_check_result(plan, result, err))
+    if (!plan_check_result(plan, result, engine->routes.row_bytes, err))
         return false;
+    routes_keep(&engine->routes, plan, result);
     Picks picks = {.result = result};
     const PlannedSpan *end = plan->spans.items + plan->spans.count;
     for (const PlannedSpan *span = plan->spans.items; span < end; span++) {
@@ -233,13 +240,13 @@ bool engine_is_drained(const Engine *engine) {
 
 void engine_forget_prefixes(Engine *engine) {
     Scheduler *scheduler = &engine->scheduler;
-    for (int id = 0; id < scheduler->pool.count; id++)
-        pool_forget(&scheduler->pool, id);
+    pool_forget_all(&scheduler->pool);
+    pool_forget_all(&scheduler->records.pool);
     scheduler->blocked = NULL;
     for (Request *request = engine->requests; request; request = request->next)
         for (int i = 0; i < request->sequence_count; i++)
             if (request->sequences[i].slot != NO_SLOT)
-                request->sequences[i].published = INT_MAX; // until it gives up its blocks
+                request->sequences[i].published = PUBLISH_NOTHING;
 }
 
 void engine_drop_cache(Engine *engine) {
@@ -254,6 +261,8 @@ EngineStats engine_stats(const Engine *engine) {
         .running = scheduler->running_count + scheduler->finishing_count,
         .waiting = (int)(scheduler->waiting.count + scheduler->held.count),
         .used_blocks = scheduler->pool.count - scheduler->pool.free,
+        .used_records = scheduler->records.pool.count - scheduler->records.pool.free,
+        .snapshots = scheduler->records.pool.findable,
         .steps_in_flight = steps_in_flight(engine),
         .steps = engine->steps_planned,
         .prompt_tokens = scheduler->prompt_tokens,

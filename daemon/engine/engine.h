@@ -19,6 +19,9 @@ typedef struct {
     int max_length;         // tokens in a sequence, prompt and output together
     int max_steps;          // steps in flight: 2 overlaps them, 1 does not
     bool prefix_caching;
+    int records;           // of recurrent state; 0 for a model that has none
+    int snapshot_interval; // tokens between its snapshots
+    size_t route_bytes;    // of one token's routed experts; 0 for a model that has none
 } EngineConfig;
 
 enum {
@@ -44,6 +47,8 @@ typedef struct {
     const Tokens *bad_words; // a sample's output never completes one of these; none is empty
     size_t bad_word_count;
     int logprobs, prompt_logprobs; // how many likeliest tokens to report, or LOGPROBS_NONE
+    bool reports_routes;           // only if the model has experts
+    int first_route;               // the position that they start from
 
     // Temperature to allowed_ids, and report_logits, as the ranks take them; sample i gets seed +
     // i. The engine fills in the other fields.
@@ -79,6 +84,10 @@ typedef struct {
     int top_count;
     const int32_t *top_ids;
     const float *top_logprobs;
+    // If they were asked for, the routed experts of the tokens that were read since the sample's
+    // last output, as StepResult.experts has them.
+    const uint8_t *routes;
+    size_t route_bytes;
 } Output;
 
 // Hears a request's outputs, only from within engine_complete, and must not call the engine.
@@ -88,6 +97,8 @@ typedef bool Listener(void *owner, const Output *output);
 typedef struct {
     int running, waiting; // sequences
     int used_blocks;      // held by sequences or by steps in flight
+    int used_records;     // likewise
+    int snapshots;        // records that the prefix cache can find, whether used or not
     int steps_in_flight;
     // Totals. A request's prompt counts once, when it is first scheduled.
     uint64_t steps, prompt_tokens, cached_tokens, generated_tokens, preemptions;
@@ -97,7 +108,7 @@ Engine *engine_new(const EngineConfig *config);
 void engine_free(Engine *engine); // with any requests that are left
 
 // Queues a request. One that could never finish, because it outgrows the context or the whole
-// cache, is refused with CODE_INVALID_ARGUMENT.
+// cache, is refused with CODE_INVALID_ARGUMENT. So is one that asks for routes that it cannot have.
 Request *engine_add(Engine *engine, const RequestSpec *spec, Listener *listener, void *owner,
                     Error *err);
 

@@ -16,6 +16,7 @@ void plan_begin(Plan *plan) {
     plan->span_slots.count = plan->span_lengths.count = plan->tokens.count = 0;
     plan->pick_rows.count = plan->pick_targets.count = plan->pick_tops.count = 0;
     plan->ban_picks.count = plan->ban_ids.count = plan->ban_after.count = 0;
+    plan->states_from.count = plan->states_to.count = plan->routed.count = 0;
 }
 
 void plan_clear(Plan *plan) {
@@ -35,6 +36,9 @@ void plan_clear(Plan *plan) {
     VEC_FREE(&plan->ban_picks);
     VEC_FREE(&plan->ban_ids);
     VEC_FREE(&plan->ban_after);
+    VEC_FREE(&plan->states_from);
+    VEC_FREE(&plan->states_to);
+    VEC_FREE(&plan->routed);
 }
 
 static bool has_penalty(const Worker__Admission *sampling) {
@@ -139,9 +143,16 @@ void plan_add_span(Plan *plan, Sequence *sequence, int rows) {
         add_bans(plan, sequence, token_in_flight);
     }
 
+    if (request->first_route != NO_ROUTES)
+        VEC_PUSH(&plan->routed, (RoutedSpan){sequence, first_row, first, rows});
     VEC_PUSH(&plan->spans, span);
     sequence->planned = end;
     sequence->steps_in_flight++;
+}
+
+void plan_add_states(Plan *plan, int from, int to) {
+    VEC_PUSH(&plan->states_from, from);
+    VEC_PUSH(&plan->states_to, to);
 }
 
 const Worker__Step *plan_finish(Plan *plan, uint64_t id) {
@@ -169,10 +180,15 @@ const Worker__Step *plan_finish(Plan *plan, uint64_t id) {
     step->ban_picks = plan->ban_picks.items;
     step->ban_ids = plan->ban_ids.items;
     step->ban_after = plan->ban_after.items;
+    step->n_span_states_from = step->n_span_states_to = plan->states_to.count;
+    step->span_states_from = plan->states_from.items;
+    step->span_states_to = plan->states_to.items;
+    step->reports_experts = plan->routed.count > 0;
     return step;
 }
 
-bool plan_check_result(const Plan *plan, const Worker__StepResult *result, Error *err) {
+bool plan_check_result(const Plan *plan, const Worker__StepResult *result, size_t route_bytes,
+                       Error *err) {
     const uint64_t id = plan->step.id;
     const size_t picks = plan->pick_rows.count;
     if (result->id != id)
@@ -189,6 +205,12 @@ bool plan_check_result(const Plan *plan, const Worker__StepResult *result, Error
                     "step %" PRIu64 " asked for %zu top tokens, but its result has %zu ids and %zu "
                     "logprobs",
                     id, plan->top_count, result->n_top_ids, result->n_top_logprobs);
+    const size_t routes = plan->step.reports_experts ? plan->tokens.count * route_bytes : 0;
+    if (result->experts.len != routes)
+        return FAIL(err, CODE_INTERNAL,
+                    "step %" PRIu64
+                    " asked for %zu bytes of routed experts, but its result has %zu",
+                    id, routes, result->experts.len);
     for (size_t i = 0; i < picks; i++) {
         const int32_t token = result->tokens[i], target = plan->pick_targets.items[i];
         const bool possible = target == PLAN_SAMPLE ? token >= RESULT_NONE_ALLOWED

@@ -20,17 +20,25 @@ typedef struct {
     bool samples;
 } PlannedSpan;
 
+// A span whose request reports its routed experts.
+typedef struct {
+    const Sequence *sequence;
+    size_t first_row; // of the step
+    int first_position, rows;
+} RoutedSpan;
+
 // All zeros is an empty plan. The arrays keep their room from one step to the next.
 typedef struct {
     Worker__Step step;
     VEC(PlannedSpan) spans;
+    VEC(RoutedSpan) routed;
     size_t top_count;
 
     VEC(Worker__Admission) admissions;
     VEC(Worker__Admission *) admission_pointers;
     VEC(int32_t *) histories; // owned copies, which admissions point into
-    VEC(uint32_t) block_slots, block_ids, span_slots, span_lengths, pick_rows, ban_picks;
-    Tokens tokens, pick_targets, pick_tops, ban_ids, ban_after;
+    VEC(uint32_t) block_slots, block_ids, span_slots, span_lengths, pick_rows, ban_picks, states_to;
+    Tokens tokens, pick_targets, pick_tops, ban_ids, ban_after, states_from;
 } Plan;
 
 void plan_begin(Plan *plan);
@@ -49,7 +57,11 @@ static inline bool plan_can_follow(const Sequence *sequence) {
 // Adds the sequence's next rows with the picks that they call for, and counts both as planned.
 void plan_add_span(Plan *plan, Sequence *sequence, int rows);
 
+// The records that the last span reads and writes. NO_RECORD reads as zeros.
+void plan_add_states(Plan *plan, int from, int to);
+
 const Worker__Step *plan_finish(Plan *plan, uint64_t id);
 
 // Checks that a result answers this plan.
-bool plan_check_result(const Plan *plan, const Worker__StepResult *result, Error *err);
+bool plan_check_result(const Plan *plan, const Worker__StepResult *result, size_t route_bytes,
+                       Error *err);

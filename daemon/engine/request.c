@@ -3,13 +3,33 @@
 
 #include <assert.h>
 #include <inttypes.h>
-#include <limits.h>
 
 #include "common/number.h"
+
+#define MAX_PROMPT_ROUTE_BYTES GIB
 
 // The last token is never fed to the model, so it needs no row.
 static int64_t rows_for(int64_t tokens) {
     return MAX(tokens - 1, 1);
+}
+
+// Each sample is given the routes of its whole prompt at once.
+static bool routes_fit(const RequestSpec *spec, const EngineConfig *config, Error *err) {
+    if (config->route_bytes == 0)
+        return FAIL(err, CODE_INVALID_ARGUMENT,
+                    "return_routed_experts needs a mixture of experts, and this model has none");
+    if (spec->first_route < 0 || (size_t)spec->first_route > spec->prompt_length)
+        return FAIL(
+            err, CODE_INVALID_ARGUMENT,
+            "routed_experts_prompt_start is %d, but must be from 0 to the prompt's %zu tokens",
+            spec->first_route, spec->prompt_length);
+    const size_t bytes =
+        (spec->prompt_length - spec->first_route) * config->route_bytes * spec->samples;
+    return bytes <= MAX_PROMPT_ROUTE_BYTES ||
+           FAIL(err, CODE_INVALID_ARGUMENT,
+                "the prompt's routed experts come to %zu MiB for n = %d, and the limit is %zu; ask "
+                "for fewer samples, or raise routed_experts_prompt_start",
+                CEIL_DIV(bytes, MIB), spec->samples, MAX_PROMPT_ROUTE_BYTES / MIB);
 }
 
 bool request_fit(int *max_tokens, const RequestSpec *spec, const EngineConfig *config, Error *err) {
@@ -34,7 +54,7 @@ bool request_fit(int *max_tokens, const RequestSpec *spec, const EngineConfig *c
                     prompt, source, least, rows_for(prompt + least), capacity, config->blocks,
                     config->block_size);
     *max_tokens = unset ? (int)(MIN(config->max_length, capacity + 1) - prompt) : least;
-    return true;
+    return !spec->reports_routes || routes_fit(spec, config, err);
 }
 
 static int compare_ids(const void *a, const void *b) {
@@ -68,6 +88,7 @@ Request *request_new(const RequestSpec *spec, const EngineConfig *config, uint64
         .max_rows = (int)rows_for((int64_t)spec->prompt_length + max_tokens),
         .logprobs = spec->logprobs,
         .prompt_logprobs = spec->prompt_logprobs,
+        .first_route = spec->reports_routes ? spec->first_route : NO_ROUTES,
         .stop_ids = spec->stop_ids,
         .bad_words = spec->bad_words,
         .stop_count = spec->stop_count,
@@ -84,12 +105,16 @@ Request *request_new(const RequestSpec *spec, const EngineConfig *config, uint64
         request->cacheable_blocks = INT_MAX;
     else if (request->sequence_count > 1)
         request->cacheable_blocks = request->prompt_length / config->block_size;
-    request->root = prefix_key_root(maker, config->prefix_caching ? 0 : arrival, spec->cache_salt,
-                                    spec->cache_salt_size);
+    // Only the blocks of requests that report routes have theirs kept.
+    const uint64_t scope = !config->prefix_caching ? arrival
+                           : spec->reports_routes  ? UINT64_MAX
+                                                   : 0;
+    request->root = prefix_key_root(maker, scope, spec->cache_salt, spec->cache_salt_size);
 
     request->sequences = NEW_ARRAY(Sequence, request->sequence_count);
     for (int i = 0; i < request->sequence_count; i++)
-        request->sequences[i] = (Sequence){.request = request, .sample = i, .slot = NO_SLOT};
+        request->sequences[i] =
+            (Sequence){.request = request, .sample = i, .slot = NO_SLOT, .record = NO_RECORD};
     return request;
 }
 

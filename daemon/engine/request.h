@@ -2,6 +2,8 @@
 // all the prompt and its prefix keys, is kept once, in the request.
 #pragma once
 
+#include <limits.h>
+
 #include "common/alloc.h"
 #include "daemon/engine/engine.h"
 #include "daemon/engine/prefix_key.h"
@@ -15,24 +17,33 @@ typedef enum {
     SEQUENCE_ENDED,
 } SequenceState;
 
-enum { NO_SLOT = -1 };
+enum {
+    NO_SLOT = -1,
+    NO_RECORD = -1,
+    PUBLISH_NOTHING = INT_MAX, // as Sequence.published, until it gives up its blocks
+};
 
-// Row i of the cache holds the keys and values of token i. In any state, a sequence keeps its slot
-// and its blocks while it has steps in flight.
+// Row i of the cache holds the keys and values of token i. In any state, a sequence keeps its slot,
+// its blocks and its record while it has steps in flight.
 typedef struct Sequence {
     Request *request;
     int sample;
     SequenceState state;
     int steps_in_flight;
     int slot;
-    int planned;   // rows that are computed, or will be by the steps in flight
-    int published; // leading blocks that came from the prefix cache or were offered to it
+    int planned;       // rows that are computed, or will be by the steps in flight
+    int published;     // leading blocks that came from the prefix cache or were offered to it
+    int record;        // of its recurrent state after the planned rows, or NO_RECORD
+    int fork;          // rows that it had in common with cached blocks when it was admitted
+    bool snapshot_due; // of `record`
     VEC(int) table;
     Tokens output;
     PrefixKeys keys;              // of the blocks that follow the prompt's full ones
     size_t queue_index;           // while waiting
     struct Sequence *prev, *next; // while running
 } Sequence;
+
+enum { NO_ROUTES = -1 };
 
 struct Request {
     // What every step reads lies together.
@@ -42,6 +53,7 @@ struct Request {
     int logprobs, prompt_logprobs;
     int cacheable_blocks; // how many leading blocks of a sample go through the prefix cache
     int scores_planned;   // rows of the prompt whose scores have been asked for
+    int first_route;      // the first position whose experts are reported, or NO_ROUTES
     Listener *listener;   // NULL once the handle is released
     void *owner;
     const int32_t *stop_ids; // borrowed, as are the bad words and the lists in `sampling`

@@ -29,12 +29,16 @@ void scheduler_init(Scheduler *scheduler, const EngineConfig *config) {
         .slot_count = MIN(config->max_slots, config->max_rows),
     };
     pool_init(&scheduler->pool, config->blocks);
+    records_init(&scheduler->records, config, scheduler->key_maker);
+    if (config->records > 0)
+        scheduler->slot_count = MIN(scheduler->slot_count, config->records);
     for (int slot = scheduler->slot_count - 1; slot >= 0; slot--)
         VEC_PUSH(&scheduler->free_slots, slot);
 }
 
 void scheduler_clear(Scheduler *scheduler) {
     pool_clear(&scheduler->pool);
+    records_clear(&scheduler->records);
     key_maker_free(scheduler->key_maker);
     VEC_FREE(&scheduler->waiting);
     VEC_FREE(&scheduler->held);
@@ -56,6 +60,18 @@ static int blocks_in_sight(const Scheduler *scheduler) {
     return scheduler->pool.free + scheduler->pool.draining;
 }
 
+// Blocks past the last snapshot are of no use: the state needs their rows computed again. Where
+// they end, the sequence parts from an earlier one, and so might the next.
+static void step_back_to_snapshot(Scheduler *scheduler, Sequence *sequence) {
+    const size_t reach = records_reach(&scheduler->records, sequence, (int)sequence->table.count);
+    sequence->fork = table_rows(scheduler, sequence);
+    while (sequence->table.count > reach) {
+        const int id = sequence->table.items[--sequence->table.count];
+        pool_retire(&scheduler->pool, id);
+        pool_release(&scheduler->pool, id);
+    }
+}
+
 // Starts the table with what the prefix cache has. One row at least is left to compute, since only
 // a computed row has logits.
 static void share_prefix(Scheduler *scheduler, Sequence *sequence) {
@@ -69,6 +85,8 @@ static void share_prefix(Scheduler *scheduler, Sequence *sequence) {
         pool_share(&scheduler->pool, id);
         VEC_PUSH(&sequence->table, id);
     }
+    if (records_exist(&scheduler->records))
+        step_back_to_snapshot(scheduler, sequence);
 }
 
 // A block may be published as soon as its rows are planned and its tokens known. Whoever finds it
@@ -98,9 +116,11 @@ static void unshare_prefix(Scheduler *scheduler, Sequence *sequence) {
     release_blocks(scheduler, sequence);
 }
 
-void scheduler_distrust(Scheduler *scheduler, const Sequence *sequence) {
+void scheduler_distrust(Scheduler *scheduler, Sequence *sequence) {
     for (size_t i = 0; i < sequence->table.count; i++)
         pool_forget(&scheduler->pool, sequence->table.items[i]);
+    if (records_exist(&scheduler->records))
+        records_distrust(&scheduler->records, sequence);
 }
 
 void scheduler_append(Scheduler *scheduler, Sequence *sequence, int32_t token) {
@@ -111,12 +131,13 @@ void scheduler_append(Scheduler *scheduler, Sequence *sequence, int32_t token) {
 
 // ---- A sequence's states
 
-// Gives back the slot and the blocks of a sequence that neither runs nor is in flight.
+// Gives back the slot, the blocks and the record of a sequence that neither runs nor is in flight.
 static void vacate_if_idle(Scheduler *scheduler, Sequence *sequence) {
     if (sequence->state == SEQUENCE_RUNNING || sequence->steps_in_flight > 0 ||
         sequence->slot == NO_SLOT)
         return;
     release_blocks(scheduler, sequence);
+    records_release(&scheduler->records, sequence);
     VEC_PUSH(&scheduler->free_slots, sequence->slot);
     sequence->slot = NO_SLOT;
     sequence->planned = sequence->published = 0;
@@ -205,9 +226,17 @@ static bool needs_block(const Scheduler *scheduler, const Sequence *sequence) {
     return sequence->planned == table_rows(scheduler, sequence);
 }
 
+static bool lacks_state(const Scheduler *scheduler, const Sequence *sequence) {
+    return records_exist(&scheduler->records) && !records_are_ready(&scheduler->records, sequence);
+}
+
+// Plans so many rows, or fewer if a snapshot lies among them.
 static void run(Scheduler *scheduler, Round *round, Sequence *sequence, int rows) {
     assert(rows > 0 && rows <= round->budget);
-    plan_add_span(round->plan, sequence, rows);
+    if (records_exist(&scheduler->records))
+        rows = records_add_span(&scheduler->records, round->plan, sequence, rows);
+    else
+        plan_add_span(round->plan, sequence, rows);
     round->budget -= rows;
     // Decoding sequences take turns, or a batch that began together would hash all in one step.
     if (rows > 1 || sequence->output.count == 0 ||
@@ -238,7 +267,7 @@ static void plan_decodes(Scheduler *scheduler, Round *round) {
     DL_FOREACH_SAFE (scheduler->running, sequence, next) {
         if (!is_decoding(sequence))
             continue;
-        if (!plan_can_follow(sequence)) {
+        if (!plan_can_follow(sequence) || lacks_state(scheduler, sequence)) {
             round->admitting &= !needs_block(scheduler, sequence);
             continue;
         }
@@ -291,6 +320,8 @@ static void admit(Scheduler *scheduler, Round *round, Sequence *sequence, Sequen
         VEC_PUSH(&sequence->table, pool_take(&scheduler->pool));
     sequence->slot = scheduler->free_slots.items[--scheduler->free_slots.count];
     request->slots_held++;
+    if (records_exist(&scheduler->records))
+        records_resume(&scheduler->records, sequence);
     plan_admit(round->plan, sequence);
 
     queue_remove(&scheduler->waiting, sequence);
@@ -316,7 +347,8 @@ static bool try_admit(Scheduler *scheduler, Round *round, Sequence *head, Sequen
     const int rows = sequence_known_rows(head), blocks = blocks_for(scheduler, rows);
     const int spare = round->reserved + (blocks < blocks_for(scheduler, head->request->max_rows));
     const int known_need = head == scheduler->blocked ? scheduler->blocked_needs : 0;
-    if (head->steps_in_flight > 0 || !could_fit(scheduler, round, head, known_need + spare)) {
+    if (head->steps_in_flight > 0 || !could_fit(scheduler, round, head, known_need + spare) ||
+        records_are_awaited(&scheduler->records, head)) {
         round->admitting = false;
         return false;
     }
@@ -351,7 +383,8 @@ static bool try_admit(Scheduler *scheduler, Round *round, Sequence *head, Sequen
 }
 
 // Walks the running list and the queue as one, in the order of service. A sequence gets rows only
-// when those before it have planned their whole prompts, which it then finds in the cache.
+// when those before it have planned their whole prompts, which it then finds in the cache. With
+// recurrent state, that holds only of those that it has a prefix in common with.
 static void plan_prefills(Scheduler *scheduler, Round *round) {
     Sequence *previous = NULL; // the last running sequence that has had its turn
     for (;;) {
@@ -364,7 +397,7 @@ static void plan_prefills(Scheduler *scheduler, Round *round) {
         }
         if (!sequence)
             return;
-        if (sequence == head || !is_decoding(sequence)) {
+        if ((sequence == head || !is_decoding(sequence)) && !lacks_state(scheduler, sequence)) {
             const int rows = sequence_known_rows(sequence) - sequence->planned;
             run(scheduler, round, sequence, MIN(rows, round->budget));
             if (round->budget == 0)
@@ -373,6 +406,8 @@ static void plan_prefills(Scheduler *scheduler, Round *round) {
         if (sequence->state == SEQUENCE_RUNNING) {
             round->reserved += table_rows(scheduler, sequence) < sequence->request->max_rows;
             previous = sequence;
+            if (records_exist(&scheduler->records))
+                records_end_turn(&scheduler->records, sequence);
         }
     }
 }
@@ -388,4 +423,5 @@ void scheduler_plan(Scheduler *scheduler, Plan *plan) {
         queue_add(&scheduler->waiting, round.promised.items[i]);
     }
     VEC_FREE(&round.promised);
+    records_end_round(&scheduler->records);
 }

@@ -1,14 +1,14 @@
-// Decides what each step runs, and owns what that takes: the slots, the blocks and the queues.
+// Decides what each step runs, and owns what that takes: the slots, the pools and the queues.
 // docs/scheduler.md explains the policies.
 #pragma once
 
-#include "daemon/engine/block_pool.h"
-#include "daemon/engine/plan.h"
+#include "daemon/engine/records.h"
 #include "daemon/engine/wait_queue.h"
 
 typedef struct {
     EngineConfig config;
     BlockPool pool;
+    Records records;
     KeyMaker *key_maker;
 
     Gate gate;
@@ -43,8 +43,8 @@ void scheduler_plan(Scheduler *scheduler, Plan *plan);
 // Takes a token that a step has sampled.
 void scheduler_append(Scheduler *scheduler, Sequence *sequence, int32_t token);
 
-// Takes the sequence's blocks out of the prefix cache, because they may hold a NaN.
-void scheduler_distrust(Scheduler *scheduler, const Sequence *sequence);
+// Takes the sequence's blocks and snapshots out of the prefix cache, because they may hold a NaN.
+void scheduler_distrust(Scheduler *scheduler, Sequence *sequence);
 
 // Ends a sequence, in whatever state it is.
 void scheduler_end(Scheduler *scheduler, Sequence *sequence);

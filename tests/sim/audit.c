@@ -12,7 +12,7 @@ typedef struct {
 } BlockTally;
 
 typedef struct {
-    BlockTally *blocks;
+    BlockTally *blocks, *records;
     const Sequence **slots; // the holder of each
     int states[SEQUENCE_ENDED + 1];
 } Tally;
@@ -31,6 +31,19 @@ static void tally_table(Tally *tally, const Scheduler *scheduler, const Sequence
     }
 }
 
+// A record is written in place only by its one holder, and those who share one are at one position.
+static void tally_record(Tally *tally, const Scheduler *scheduler, const Sequence *sequence) {
+    CHECK((sequence->record != NO_RECORD) ==
+          (scheduler->config.records > 0 && sequence->planned > 0));
+    if (sequence->record == NO_RECORD)
+        return;
+    BlockTally *record = &tally->records[sequence->record];
+    CHECK(record->holders == 0 || record->index == sequence->planned);
+    record->index = sequence->planned;
+    record->users = ++record->holders;
+    record->writers += sequence->planned % scheduler->config.block_size != 0;
+}
+
 static void tally_sequences(Tally *tally, const Engine *engine, const Rank *rank) {
     for (const Request *request = engine->requests; request; request = request->next) {
         int slots = 0;
@@ -41,6 +54,7 @@ static void tally_sequences(Tally *tally, const Engine *engine, const Rank *rank
             if (sequence->slot == NO_SLOT) {
                 CHECK(sequence->state == SEQUENCE_WAITING || sequence->state == SEQUENCE_ENDED);
                 CHECK(sequence->table.count == 0 && sequence->steps_in_flight == 0);
+                CHECK(sequence->record == NO_RECORD);
                 continue;
             }
             CHECK(sequence->state == SEQUENCE_RUNNING || rank_uses_slot(rank, sequence->slot));
@@ -49,6 +63,7 @@ static void tally_sequences(Tally *tally, const Engine *engine, const Rank *rank
             tally->slots[sequence->slot] = sequence;
             slots++;
             tally_table(tally, &engine->scheduler, sequence);
+            tally_record(tally, &engine->scheduler, sequence);
         }
         CHECK(slots == request->slots_held);
         CHECK(request->listener || slots > 0);
@@ -68,26 +83,29 @@ static void audit_flights(const Tally *tally, const Rank *rank) {
         }
 }
 
-static void audit_pool(Tally *tally, const BlockPool *pool) {
-    int listed = 0, draining = 0, findable = 0;
+// Returns how many are held.
+static int audit_pool(BlockTally *tallies, const BlockPool *pool) {
+    int held = 0, listed = 0, draining = 0, findable = 0;
     for (const Block *block = pool->free_list; block; block = block->next) {
         CHECK(++listed <= pool->count);
-        tally->blocks[block - pool->blocks].listed_free = true;
+        tallies[block - pool->blocks].listed_free = true;
     }
     for (int id = 0; id < pool->count; id++) {
         const Block *block = &pool->blocks[id];
-        const BlockTally *counted = &tally->blocks[id];
+        const BlockTally *counted = &tallies[id];
         CHECK(block->holders == counted->holders && block->users == counted->users);
         CHECK(counted->listed_free == (counted->holders == 0));
         CHECK(counted->writers == 0 || (counted->holders == 1 && !block->findable));
         CHECK(!block->findable || pool_find(pool, &block->key) == id);
         draining += counted->holders > 0 && counted->users == 0;
         findable += block->findable;
+        held += counted->holders > 0;
     }
-    CHECK(listed == pool->free && draining == pool->draining);
+    CHECK(listed == pool->free && draining == pool->draining && findable == pool->findable);
     for (size_t i = 0; i <= pool->bucket_mask; i++)
         for (const Block *block = pool->buckets[i]; block; block = block->next_in_bucket)
             CHECK(block->findable && --findable >= 0);
+    return held;
 }
 
 static void audit_heap(const WaitQueue *queue) {
@@ -123,21 +141,20 @@ void audit(const Engine *engine, const Rank *rank) {
     const Scheduler *scheduler = &engine->scheduler;
     Tally tally = {
         .blocks = NEW_ARRAY(BlockTally, scheduler->config.blocks),
+        .records = NEW_ARRAY(BlockTally, scheduler->config.records),
         .slots = NEW_ARRAY(const Sequence *, scheduler->config.max_slots),
     };
     tally_sequences(&tally, engine, rank);
     audit_flights(&tally, rank);
-    audit_pool(&tally, &scheduler->pool);
     audit_queues(&tally, scheduler);
 
     const EngineStats stats = engine_stats(engine);
-    int held = 0;
-    for (int id = 0; id < scheduler->config.blocks; id++)
-        held += tally.blocks[id].holders > 0;
-    CHECK(stats.used_blocks == held);
+    CHECK(stats.used_blocks == audit_pool(tally.blocks, &scheduler->pool));
+    CHECK(stats.used_records == audit_pool(tally.records, &scheduler->records.pool));
     CHECK(stats.waiting == tally.states[SEQUENCE_WAITING]);
     CHECK(stats.running == tally.states[SEQUENCE_RUNNING] + tally.states[SEQUENCE_FINISHING]);
     CHECK(stats.steps == rank->steps && stats.steps_in_flight == (int)rank->jobs.count);
     free(tally.blocks);
+    free(tally.records);
     free(tally.slots);
 }

@@ -19,7 +19,7 @@ typedef struct {
     uint32_t ranks[MAX_ROWS];
 } Bench;
 
-static Bench *bench_new(int blocks, int slots) {
+static Bench *bench_new(int blocks, int slots, int records) {
     Bench *bench = NEW(Bench);
     bench->engine = engine_new(&(EngineConfig){.blocks = blocks,
                                                .block_size = BLOCK_SIZE,
@@ -27,7 +27,9 @@ static Bench *bench_new(int blocks, int slots) {
                                                .max_rows = MAX_ROWS,
                                                .max_length = 1 << 21,
                                                .max_steps = MAX_STEPS,
-                                               .prefix_caching = true});
+                                               .prefix_caching = true,
+                                               .records = records,
+                                               .snapshot_interval = 256});
     return bench;
 }
 
@@ -101,9 +103,9 @@ static int compare_times(const void *a, const void *b) {
 }
 
 // In lockstep, all sequences fill a block in the same step, which is the worst case.
-static void time_decode(int sequences, bool lockstep) {
+static void time_decode(int sequences, bool lockstep, int records) {
     enum { STEPS = 512 };
-    Bench *bench = bench_new(sequences * 80, sequences);
+    Bench *bench = bench_new(sequences * 80, sequences, records);
     for (int i = 0; i < sequences; i++)
         add(bench, lockstep ? 2 : 128 + i % BLOCK_SIZE, false, 1024, 1, 0);
     time_turns(bench, sequences / 16);
@@ -114,13 +116,16 @@ static void time_decode(int sequences, bool lockstep) {
     qsort(times, STEPS, sizeof *times, compare_times);
     printf(
         "%7d sequences decoding, %s: %.0f us a step at the median, %.0f at the 99th percentile\n",
-        sequences, lockstep ? "in lockstep" : "staggered", times[STEPS / 2],
-        times[STEPS * 99 / 100]);
+        sequences,
+        lockstep  ? "in lockstep"
+        : records ? "with recurrent state"
+                  : "staggered",
+        times[STEPS / 2], times[STEPS * 99 / 100]);
     bench_free(bench);
 }
 
 static void time_queue(int count) {
-    Bench *bench = bench_new(8192, 1024);
+    Bench *bench = bench_new(8192, 1024, 0);
     Request **requests = NEW_ARRAY(Request *, count);
     const double start = clock_seconds();
     for (int i = 0; i < count; i++)
@@ -135,7 +140,7 @@ static void time_queue(int count) {
 }
 
 static void time_prompt(int length, int samples) {
-    Bench *bench = bench_new(length / BLOCK_SIZE + 1024, 256);
+    Bench *bench = bench_new(length / BLOCK_SIZE + 1024, 256, 0);
     const double start = clock_seconds();
     add(bench, length, false, 8, samples, 0);
     drain(bench);
@@ -146,7 +151,7 @@ static void time_prompt(int length, int samples) {
 
 // The head finds half of its prompt in the cache, and has no room for the other half.
 static void time_blocked_head(int length) {
-    Bench *bench = bench_new(length / BLOCK_SIZE + 256, 8);
+    Bench *bench = bench_new(length / BLOCK_SIZE + 256, 8, 0);
     add(bench, length / 2, true, 2048, 1, 0);
     add(bench, 8192, false, 2048, 1, 0);
     add(bench, length, true, 8, 1, 0);
@@ -158,9 +163,10 @@ static void time_blocked_head(int length) {
 }
 
 void bench_run(void) {
-    time_decode(1024, false);
-    time_decode(1024, true);
-    time_decode(4096, false);
+    time_decode(1024, false, 0);
+    time_decode(1024, false, 2048);
+    time_decode(1024, true, 0);
+    time_decode(4096, false, 0);
     time_queue(10000);
     time_queue(100000);
     time_prompt(100000, 1);

@@ -14,7 +14,7 @@ typedef struct {
     World *world;
     int longest; // sequence that fits
     // Percentages of the requests, or of the events.
-    int priorities, samples, salts, scores, penalties, bad_words, stops, cancels, arrivals;
+    int priorities, samples, salts, scores, penalties, bad_words, stops, routes, cancels, arrivals;
 } History;
 
 // From `low` to `high`, both included. One draw to a statement keeps their order the same under
@@ -41,6 +41,9 @@ static EngineConfig draw_config(History *history) {
     config.max_length = draw(history, 2, 64);
     config.max_steps = chance(history, 30) ? 1 : chance(history, 90) ? 2 : 3;
     config.prefix_caching = chance(history, 70);
+    config.records = chance(history, 50) ? 0 : draw(history, 1, chance(history, 50) ? 6 : 24);
+    config.snapshot_interval = draw(history, 1, 24);
+    config.route_bytes = chance(history, 50) ? sizeof(Route) : 0;
     return config;
 }
 
@@ -124,6 +127,8 @@ static void arrive(History *history) {
     spec.samples = chance(history, history->samples) ? draw(history, 2, 6) : 1;
     spec.logprobs = draw(history, LOGPROBS_NONE, 2);
     spec.prompt_logprobs = chance(history, history->scores) ? draw(history, 0, 2) : LOGPROBS_NONE;
+    spec.reports_routes = chance(history, history->routes);
+    spec.first_route = chance(history, 70) ? 0 : draw(history, 0, (int)prompt.count + 1);
 
     const int room = MAX(history->longest - (int)prompt.count, 0);
     spec.max_tokens = chance(history, 15)   ? MAX_TOKENS_UNSET
@@ -187,11 +192,10 @@ static void interrupt(History *history) {
         engine_forget_prefixes(engine);
     } else {
         engine_drop_cache(engine);
-        CHECK(engine_stats(engine).used_blocks == 0);
+        CHECK(engine_stats(engine).used_blocks == 0 && engine_stats(engine).used_records == 0);
         world->sights[SAW_DROPPED_RUNNING] += after.running;
     }
-    for (int id = 0; id < world->config.blocks; id++)
-        CHECK(!engine->scheduler.pool.blocks[id].findable);
+    CHECK(engine->scheduler.pool.findable == 0 && engine_stats(engine).snapshots == 0);
     engine_set_gate(engine, GATE_OPEN);
 }
 
@@ -209,6 +213,7 @@ static void run_traffic(History *history) {
             interrupt(history);
         } else if (chance(history, spoils)) {
             world->rank.spoiled_row = world->rank.rows + draw(history, 1, 8);
+            world->rank.spoils_state = world->config.records > 0 && chance(history, 70);
         } else if (chance(history, 30)) {
             rank_execute(&world->rank);
         } else {
@@ -226,9 +231,12 @@ void history_run(uint64_t sights[SIGHT_COUNT], uint64_t seed, bool trace) {
     World *world = history.world = world_new(&config, draw(&history, 2, 24));
     world->trace = trace;
     if (trace)
-        fprintf(stderr, "%d blocks of %d, %d slots, %d rows, length %d, %d steps, caching %d\n",
+        fprintf(stderr,
+                "%d blocks of %d, %d slots, %d rows, length %d, %d steps, caching %d, "
+                "%d records, a snapshot every %d\n",
                 config.blocks, config.block_size, config.max_slots, config.max_rows,
-                config.max_length, config.max_steps, config.prefix_caching);
+                config.max_length, config.max_steps, config.prefix_caching, config.records,
+                config.snapshot_interval);
     history.longest = MIN(config.max_length, config.blocks * config.block_size + 1);
     history.priorities = draw_rate(&history, 90);
     history.samples = draw_rate(&history, 60);
@@ -237,6 +245,7 @@ void history_run(uint64_t sights[SIGHT_COUNT], uint64_t seed, bool trace) {
     history.penalties = draw_rate(&history, 70);
     history.bad_words = draw_rate(&history, 70);
     history.stops = draw_rate(&history, 90);
+    history.routes = draw_rate(&history, config.route_bytes > 0 ? 100 : 3);
     history.cancels = draw_rate(&history, 80);
     history.arrivals = draw(&history, 3, 30);
     // A prompt is seldom preempted halfway unless its prefill is slow and priorities abound.

@@ -83,6 +83,18 @@ Transcript oracle_scores(const RequestSpec *spec) {
     return scores;
 }
 
+RouteList oracle_routes(const RequestSpec *spec, const Transcript *outputs) {
+    RouteList routes = {0};
+    Context context = {.salt = seed_salt(spec->sampling->seed)};
+    for (size_t i = 0; spec->reports_routes && i < spec->prompt_length + outputs->count; i++) {
+        feed(&context, i < spec->prompt_length ? spec->prompt[i]
+                                               : outputs->items[i - spec->prompt_length].token);
+        if (context.length > spec->first_route)
+            VEC_PUSH(&routes, (Route)context.prefix);
+    }
+    return routes;
+}
+
 // The tokens that would complete a bad word after these outputs.
 static Tokens banned_after(const Transcript *outputs, const RequestSpec *spec) {
     Tokens banned = {0};

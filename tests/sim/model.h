@@ -2,7 +2,8 @@
 //
 // It has two layers, as the least that makes a cache row depend on the rows before it. The first
 // hashes a token with its position and salt. The second folds the first layer's rows, and so stands
-// for the whole prefix. The logits fold the second layer's rows.
+// for the whole prefix. The logits fold the second layer's rows. With recurrent state, a record
+// carries that same fold from span to span. A token's routed experts are a part of it.
 #pragma once
 
 #include "common/alloc.h"
@@ -68,6 +69,12 @@ typedef struct {
 typedef VEC(Expected) Transcript;
 
 Transcript oracle_scores(const RequestSpec *spec);
+
+typedef uint32_t Route; // of one token
+typedef VEC(Route) RouteList;
+
+// Of the prompt from `first_route` on, and of the tokens in `outputs`.
+RouteList oracle_routes(const RequestSpec *spec, const Transcript *outputs);
 
 // What a sample gives if nothing interrupts it. `max_tokens` replaces the spec's.
 Transcript oracle_sample(const RequestSpec *spec, int sample, int max_tokens, int vocab);

@@ -1,6 +1,7 @@
 // The fake rank: the rules of a step, then its arithmetic.
 #include "tests/sim/rank.h"
 
+#include <limits.h>
 #include <string.h>
 
 #include "common/number.h"
@@ -39,7 +40,10 @@ void rank_init(Rank *rank, const EngineConfig *config, int vocab) {
         .vocab = vocab,
         .cache = NEW_ARRAY(Row, (size_t)config->blocks * config->block_size),
         .slots = NEW_ARRAY(Slot, config->max_slots),
+        .states = NEW_ARRAY(State, config->records),
     };
+    for (int i = 0; i < config->records; i++)
+        rank->states[i] = (State){fold(i, 0), .not_finite = true};
 }
 
 void rank_clear(Rank *rank) {
@@ -51,6 +55,7 @@ void rank_clear(Rank *rank) {
         worker__admission__free_unpacked(rank->slots[i].settings, NULL);
     }
     free(rank->slots);
+    free(rank->states);
     free(rank->cache);
 }
 
@@ -154,7 +159,24 @@ static void receive_spans(Rank *rank, Job *job) {
     }
     CHECK(row == step->n_tokens && pick == step->n_pick_rows);
     for (size_t i = 0; i < step->n_admissions; i++)
-        CHECK(job_uses_slot(job, (int)step->admissions[i]->slot));
+        CHECK(rank->config.records > 0 || job_uses_slot(job, (int)step->admissions[i]->slot));
+}
+
+static void receive_states(const Rank *rank, Job *job) {
+    const Worker__Step *step = job->step;
+    const int records = rank->config.records;
+    CHECK(step->n_span_states_to == (records > 0 ? job->spans.count : 0));
+    CHECK(step->n_span_states_from == step->n_span_states_to);
+    for (size_t i = 0; i < step->n_span_states_to; i++) {
+        Work *work = &job->spans.items[i];
+        const int from = work->state_from = step->span_states_from[i];
+        const int to = work->state_to = (int)step->span_states_to[i];
+        CHECK(from >= -1 && from < records && to >= 0 && to < records);
+        CHECK((from == -1) == (work->first_position == 0));
+        for (size_t j = 0; j < step->n_span_states_to; j++)
+            CHECK(j == i ||
+                  (step->span_states_from[j] != to && (int)step->span_states_to[j] != to));
+    }
 }
 
 static void receive_bans(const Rank *rank, const Worker__Step *step) {
@@ -177,6 +199,7 @@ const Job *rank_receive(Rank *rank, const Worker__Step *step) {
     receive_admissions(rank, job.step);
     receive_blocks(rank, job.step);
     receive_spans(rank, &job);
+    receive_states(rank, &job);
     receive_bans(rank, job.step);
     VEC_PUSH(&rank->jobs, job);
     return &rank->jobs.items[rank->jobs.count - 1];
@@ -187,13 +210,17 @@ static Row *row_at(const Rank *rank, const Work *work, int position) {
     return &rank->cache[work->table.items[position / size] * size + position % size];
 }
 
-static void write_first_layer(Rank *rank, const Work *work, const int32_t *tokens) {
+static void write_first_layer(Rank *rank, Work *work, const int32_t *tokens) {
+    work->spoiled_from = INT_MAX;
     for (int i = 0; i < work->length; i++) {
         const int position = work->first_position + i;
         const int32_t token = tokens[i] == -1 ? rank->slots[work->slot].last_token : tokens[i];
+        const bool spoiled = ++rank->rows == rank->spoiled_row;
+        if (spoiled && rank->spoils_state)
+            work->spoiled_from = position;
         *row_at(rank, work, position) = (Row){
             .token = model_embed(seed_salt(work->seed), position, token),
-            .not_finite = ++rank->rows == rank->spoiled_row,
+            .not_finite = spoiled && !rank->spoils_state,
         };
     }
 }
@@ -206,6 +233,40 @@ static void write_second_layer(Rank *rank, const Work *work) {
         if (position >= work->first_position)
             row->prefix = prefix;
     }
+}
+
+// The state must come to the same as the rows in the cache do.
+static void advance_state(Rank *rank, Work *work) {
+    State state = work->state_from == -1 ? (State){0} : rank->states[work->state_from];
+    CHECK(state.length == work->first_position);
+    if (state.not_finite)
+        work->spoiled_from = state.length;
+    for (; state.length < work->first_position + work->length; state.length++) {
+        const Row *row = row_at(rank, work, state.length);
+        state.prefix = fold(state.prefix, row->token);
+        CHECK(state.prefix == row->prefix);
+    }
+    state.not_finite = work->spoiled_from != INT_MAX;
+    rank->states[work->state_to] = state;
+}
+
+bool rank_state_leads_to(const Rank *rank, int record, const Work *work) {
+    for (const Job *job = rank->jobs.items; job < rank->jobs.items + rank->jobs.count; job++)
+        for (size_t i = 0; !job->executed && i < job->spans.count; i++)
+            if (job->spans.items[i].state_to == record)
+                return false;
+    const State *state = &rank->states[record];
+    return state->length > 0 && state->length <= work->first_position + work->length &&
+           state->prefix == row_at(rank, work, state->length - 1)->prefix;
+}
+
+static void report_routes(const Rank *rank, Job *job) {
+    CHECK(rank->config.route_bytes == sizeof(Route));
+    Route *route = NEW_ARRAY(Route, job->step->n_tokens);
+    job->result.experts = (ProtobufCBinaryData){job->step->n_tokens * sizeof *route, (void *)route};
+    for (const Work *work = job->spans.items; work < job->spans.items + job->spans.count; work++)
+        for (int i = 0; i < work->length; i++)
+            *route++ = (Route)row_at(rank, work, work->first_position + i)->prefix;
 }
 
 static Tokens banned_from(Rank *rank, const Worker__Step *step, size_t pick, int32_t last_token) {
@@ -254,7 +315,7 @@ static void answer_picks(Rank *rank, Job *job, Work *work, int first_row) {
     bool not_finite = false;
     for (int position = 0; position < work->first_position + work->length; position++) {
         logits = fold(logits, row_at(rank, work, position)->prefix);
-        not_finite |= row_at(rank, work, position)->not_finite;
+        not_finite |= row_at(rank, work, position)->not_finite || position >= work->spoiled_from;
         const size_t pick = job->result.n_tokens;
         if (pick < job->step->n_pick_rows &&
             (int)job->step->pick_rows[pick] == first_row + position - work->first_position)
@@ -291,6 +352,10 @@ static void execute(Rank *rank, Job *job) {
         write_first_layer(rank, &spans[i], &job->step->tokens[row]);
     for (int i = 0; i < count; i++)
         write_second_layer(rank, &spans[i]);
+    for (int i = 0; i < count && rank->config.records > 0; i++)
+        advance_state(rank, &spans[i]);
+    if (job->step->reports_experts)
+        report_routes(rank, job);
     for (int i = 0, row = 0; i < count; row += spans[i++].length)
         answer_picks(rank, job, &spans[i], row);
     job->executed = true;
@@ -313,6 +378,7 @@ void rank_acknowledge(Rank *rank) {
     free(job->result.tokens);
     free(job->result.logprobs);
     free(job->result.ranks);
+    free(job->result.experts.data);
     free(job->result.top_ids);
     free(job->result.top_logprobs);
     memmove(job, job + 1, --rank->jobs.count * sizeof *job);

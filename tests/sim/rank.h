@@ -13,7 +13,10 @@ typedef struct {
     uint64_t seed;
     int first_position, length;
     Blocks table;
-    bool not_finite; // known once executed
+    int state_from, state_to; // with recurrent state
+    // Known once executed.
+    int spoiled_from; // the first position at which the state is NaN, or INT_MAX
+    bool not_finite;
 } Work;
 
 typedef struct {
@@ -23,18 +26,27 @@ typedef struct {
     Worker__StepResult result;
 } Job;
 
+typedef struct {
+    uint64_t prefix;
+    int length;
+    bool not_finite;
+} State;
+
 typedef struct Row Row;
 typedef struct Slot Slot;
 
 typedef struct {
     EngineConfig config;
     int vocab;
-    Row *cache;  // [blocks * block_size]
-    Slot *slots; // [max_slots]
+    Row *cache;    // [blocks * block_size]
+    Slot *slots;   // [max_slots]
+    State *states; // [records]
     uint64_t steps;
     VEC(Job) jobs; // in flight, oldest first
-    // The row with this number, counting all that are computed from 1, is written as NaN.
+    // The row with this number, counting all that are computed from 1, is written as NaN: to
+    // the cache, or else to the recurrent state alone.
     uint64_t spoiled_row;
+    bool spoils_state;
     uint64_t rows;
     uint64_t conditions_met; // of bans
 } Rank;
@@ -54,3 +66,6 @@ void rank_acknowledge(Rank *rank);
 // Whether a step in flight has a span in this slot, or one whose table has this block.
 bool rank_uses_slot(const Rank *rank, int slot);
 bool rank_uses_block(const Rank *rank, int block);
+
+// Whether the record holds, and will go on holding, a state that this executed span came through.
+bool rank_state_leads_to(const Rank *rank, int record, const Work *work);

@@ -31,8 +31,10 @@ void world_free(World *world) {
     rank_clear(&world->rank);
     for (size_t i = 0; i < world->clients.count; i++) {
         Client *client = world->clients.items[i];
-        for (size_t j = 0; j < client->samples.count; j++)
+        for (size_t j = 0; j < client->samples.count; j++) {
             VEC_FREE(&client->samples.items[j].expected);
+            VEC_FREE(&client->samples.items[j].routes);
+        }
         VEC_FREE(&client->samples);
         VEC_FREE(&client->scores);
         end_loans(&client->loans);
@@ -68,6 +70,20 @@ static void compare(const Output *output, const Expected *expected, int top) {
     }
 }
 
+// By each output, the routes of every token before it have been heard.
+static void compare_routes(const Client *client, Sample *sample, const Output *output) {
+    const bool has_routes = output->kind == OUTPUT_TOKEN || output->finish == FINISH_LENGTH;
+    const int tokens = (int)(client->prompt.count + sample->heard) - (output->kind == OUTPUT_END);
+    const size_t due = client->reports_routes && has_routes
+                           ? (size_t)MAX(tokens - 1 - client->first_route, 0)
+                           : sample->routes_heard;
+    CHECK(output->route_bytes == (due - sample->routes_heard) * sizeof(Route));
+    CHECK(output->route_bytes == 0 ||
+          memcmp(output->routes, sample->routes.items + sample->routes_heard,
+                 output->route_bytes) == 0);
+    sample->routes_heard = due;
+}
+
 static bool hear(void *owner, const Output *output) {
     Client *client = owner;
     World *world = client->world;
@@ -89,6 +105,7 @@ static bool hear(void *owner, const Output *output) {
     } else {
         CHECK(client->scores_heard == client->scores.count);
         compare(output, &sample->expected.items[sample->heard++], client->logprobs);
+        compare_routes(client, sample, output);
     }
     const bool halt = output->kind == OUTPUT_TOKEN && output->token == client->halt_token;
     sample->finish = output->finish;
@@ -106,6 +123,9 @@ static bool hear(void *owner, const Output *output) {
 static int allowed_tokens(const EngineConfig *config, const RequestSpec *spec) {
     const int longest = MIN(config->max_length, config->blocks * config->block_size + 1);
     const int room = longest - (int)spec->prompt_length;
+    if (spec->reports_routes &&
+        (config->route_bytes == 0 || spec->first_route > (int)spec->prompt_length))
+        return -1;
     if (spec->max_tokens != MAX_TOKENS_UNSET)
         return spec->max_tokens <= room ? spec->max_tokens : -1;
     return room >= 1 && room >= spec->min_tokens ? room : -1;
@@ -190,6 +210,8 @@ Client *world_submit(World *world, const RequestSpec *wish, int salt, int32_t ha
         .logprobs = spec.logprobs,
         .prompt_logprobs = spec.prompt_logprobs,
         .halt_token = halt_token,
+        .first_route = spec.first_route,
+        .reports_routes = spec.reports_routes,
         .has_bad_words = spec.bad_word_count > 0,
         .scores = oracle_scores(&spec),
         .samples_left = spec.samples,
@@ -197,9 +219,10 @@ Client *world_submit(World *world, const RequestSpec *wish, int salt, int32_t ha
     VEC_PUSH(&world->clients, client);
     CHECK(max_tokens >= 0);
     VEC_APPEND(&client->prompt, spec.prompt, spec.prompt_length);
-    for (int i = 0; i < spec.samples; i++)
-        VEC_PUSH(&client->samples,
-                 (Sample){.expected = oracle_sample(&spec, i, max_tokens, world->rank.vocab)});
+    for (int i = 0; i < spec.samples; i++) {
+        const Transcript expected = oracle_sample(&spec, i, max_tokens, world->rank.vocab);
+        VEC_PUSH(&client->samples, (Sample){expected, oracle_routes(&spec, &expected)});
+    }
     audit_world(world);
     return client;
 }
@@ -237,6 +260,11 @@ static void observe_admission(World *world, const Worker__Admission *admission) 
         world->cached_tokens += admission->length;
         world->sights[SAW_HIT] += hit;
     }
+    const bool has_state = world->config.records > 0;
+    world->sights[SAW_SNAPSHOT_HIT] += has_state && hit;
+    world->sights[SAW_SNAPSHOT_ON_OUTPUT] += has_state && admission->length > client->prompt.count;
+    world->sights[SAW_SNAPSHOT_AWAITED] += !rank_uses_slot(&world->rank, (int)admission->slot);
+    world->sights[SAW_ROUTES_HIT] += client->reports_routes && hit;
     if (sample->admissions++ == 0) {
         world->sights[SAW_FORK] += hit && !world->config.prefix_caching;
         return;
@@ -244,6 +272,7 @@ static void observe_admission(World *world, const Worker__Admission *admission) 
     world->sights[SAW_HIT_ON_OUTPUT] += admission->length > client->prompt.count;
     world->sights[SAW_RESUMED_PENALTY] += admission->n_history > admission->prompt_length;
     world->sights[SAW_RESUMED_BAD_WORDS] += client->has_bad_words && sample->heard > 0;
+    world->sights[SAW_RESUMED_ROUTES] += sample->routes_heard > 0;
     world->sights[SAW_RESUMED_SCORING] +=
         client->scores_heard > 0 && client->scores_heard < client->scores.count;
 }
@@ -254,6 +283,8 @@ static void observe_span(World *world, const Work *work) {
           seed_sample(work->seed), work->slot, work->first_position, work->length);
     for (size_t i = 0; world->trace && i < work->table.count; i++)
         TRACE(world, " %d%s", work->table.items[i], i + 1 < work->table.count ? "" : "\n");
+    if (world->config.records > 0)
+        TRACE(world, "    from record %d to %d\n", work->state_from, work->state_to);
     CHECK(client->request && !client->samples.items[seed_sample(work->seed)].ended);
     client->rows += work->length;
     client->last_step = world->rank.steps;
@@ -274,6 +305,24 @@ static void observe_blocks(World *world, const Job *job, const bool *was_findabl
     }
 }
 
+static void observe_states(World *world, const Job *job, const bool *was_findable) {
+    for (size_t i = 0; world->config.records > 0 && i < job->spans.count; i++) {
+        const Work *work = &job->spans.items[i];
+        if (work->state_from == -1)
+            continue;
+        world->sights[SAW_SNAPSHOT_GIVEN_UP] +=
+            work->state_from == work->state_to && was_findable[work->state_from];
+        world->sights[SAW_SNAPSHOT_SHARED] += i > 0 && work[-1].state_from == work->state_from;
+    }
+}
+
+static bool *list_findable(const BlockPool *pool) {
+    bool *findable = NEW_ARRAY(bool, pool->count);
+    for (int id = 0; id < pool->count; id++)
+        findable[id] = pool->blocks[id].findable;
+    return findable;
+}
+
 static int count_preempted_in_flight(const World *world) {
     const WaitQueue *queue = &world->engine->scheduler.waiting;
     int count = 0;
@@ -283,9 +332,8 @@ static int count_preempted_in_flight(const World *world) {
 }
 
 bool world_schedule(World *world) {
-    bool *was_findable = NEW_ARRAY(bool, world->config.blocks);
-    for (int id = 0; id < world->config.blocks; id++)
-        was_findable[id] = world->engine->scheduler.pool.blocks[id].findable;
+    bool *was_findable = list_findable(&world->engine->scheduler.pool);
+    bool *was_snapshot = list_findable(&world->engine->scheduler.records.pool);
     const int draining = count_preempted_in_flight(world);
 
     const Worker__Step *step = engine_schedule(world->engine);
@@ -299,8 +347,10 @@ bool world_schedule(World *world) {
         for (size_t i = 0; i < step->n_tokens; i++)
             world->sights[SAW_OVERLAP] += step->tokens[i] == -1;
         observe_blocks(world, job, was_findable);
+        observe_states(world, job, was_snapshot);
     }
     free(was_findable);
+    free(was_snapshot);
 
     const EngineStats stats = engine_stats(world->engine);
     const Gate gate = world->engine->scheduler.gate;
@@ -309,6 +359,22 @@ bool world_schedule(World *world) {
     world->sights[SAW_PREEMPTION_IN_FLIGHT] += count_preempted_in_flight(world) - draining;
     audit_world(world);
     return step != NULL;
+}
+
+// Nothing that a span with non-finite logits has read may be found again.
+static void check_distrusted(World *world, const Work *work) {
+    const Scheduler *scheduler = &world->engine->scheduler;
+    for (size_t i = 0; i < work->table.count; i++)
+        CHECK(!scheduler->pool.blocks[work->table.items[i]].findable);
+    // The engine drops a token that was in flight behind a stop, and so knows no key for it.
+    const Client *client = client_of(world, work->seed);
+    const int known =
+        (int)(client->prompt.count + client->samples.items[seed_sample(work->seed)].heard);
+    for (int id = 0; id < world->config.records; id++)
+        CHECK(!scheduler->records.pool.blocks[id].findable || !world->rank.states[id].not_finite ||
+              world->rank.states[id].length >= known ||
+              !rank_state_leads_to(&world->rank, id, work));
+    world->sights[SAW_STATE_NOT_FINITE] += work->spoiled_from != INT_MAX;
 }
 
 bool world_complete(World *world) {
@@ -331,11 +397,9 @@ bool world_complete(World *world) {
     CHECK(engine_complete(world->engine, &job->result, &err));
     world->completing = false;
 
-    for (size_t i = 0; i < job->spans.count; i++) {
-        const Work *work = &job->spans.items[i];
-        for (size_t j = 0; work->not_finite && j < work->table.count; j++)
-            CHECK(!world->engine->scheduler.pool.blocks[work->table.items[j]].findable);
-    }
+    for (size_t i = 0; i < job->spans.count; i++)
+        if (job->spans.items[i].not_finite)
+            check_distrusted(world, &job->spans.items[i]);
     rank_acknowledge(&world->rank);
     audit_world(world);
     return true;
@@ -360,5 +424,6 @@ void world_drain(World *world) {
         CHECK(patience-- > 0);
     for (size_t i = 0; i < world->clients.count; i++)
         CHECK(!world->clients.items[i]->request || world->clients.items[i]->samples_left == 0);
-    CHECK(engine_stats(world->engine).used_blocks == 0);
+    const EngineStats stats = engine_stats(world->engine);
+    CHECK(stats.used_blocks == 0 && stats.used_records == 0);
 }

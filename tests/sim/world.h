@@ -20,6 +20,14 @@
     X(HIT_ON_OUTPUT, "hits on generated tokens")                                                   \
     X(EVICTION, "evictions")                                                                       \
     X(FORK, "forks with caching off")                                                              \
+    X(SNAPSHOT_HIT, "resumptions from a snapshot")                                                 \
+    X(SNAPSHOT_ON_OUTPUT, "those among generated tokens")                                          \
+    X(SNAPSHOT_AWAITED, "admissions that waited a step for their state")                           \
+    X(SNAPSHOT_SHARED, "snapshots read twice in a step")                                           \
+    X(SNAPSHOT_GIVEN_UP, "snapshots overwritten for want of a record")                             \
+    X(STATE_NOT_FINITE, "non-finite states")                                                       \
+    X(ROUTES_HIT, "cache hits with routed experts")                                                \
+    X(RESUMED_ROUTES, "resumptions with routed experts")                                           \
     X(CANCEL_WAITING, "cancellations in the queue")                                                \
     X(CANCEL_IN_FLIGHT, "cancellations in flight")                                                 \
     X(HELD, "requests held at the gate")                                                           \
@@ -38,7 +46,8 @@ typedef struct World World;
 
 typedef struct {
     Transcript expected;
-    size_t heard;
+    RouteList routes;
+    size_t heard, routes_heard;
     int admissions;
     Finish finish;
     bool ended;
@@ -55,7 +64,8 @@ typedef struct {
     int salt;
     int logprobs, prompt_logprobs;
     int32_t halt_token; // the listener stops a sample at this token
-    bool has_bad_words, may_be_not_finite;
+    int first_route;
+    bool reports_routes, has_bad_words, may_be_not_finite;
 
     Transcript scores;
     size_t scores_heard;
@@ -63,7 +73,7 @@ typedef struct {
     int samples_left;
     int cached_tokens;
     uint64_t rows;                  // computed for it
-    uint64_t first_step, last_step; // with a span of it; 0 if none
+    uint64_t first_step, last_step; // that admitted it, and with a span of it; 0 if none
 } Client;
 
 struct World {
@@ -97,5 +107,5 @@ bool world_complete(World *world);
 // Sends all that the engine has, then returns one step. False if there was none.
 bool world_turn(World *world);
 
-// Runs until idle, and checks that every sample has ended and every block is back.
+// Runs until idle, and checks that every sample has ended and every block and record is back.
 void world_drain(World *world);

@@ -2,7 +2,7 @@
 #include "tests/unit/unit.h"
 #include "worker/slots.h"
 
-enum { BLOCKS = 8, VOCAB = 50 };
+enum { BLOCKS = 8, RECORDS = 3, VOCAB = 50 };
 
 static const Limits limits = {.max_rows = 6,
                               .max_slots = 3,
@@ -242,12 +242,92 @@ static void each_bad_plan_is_refused(void **state) {
     REFUSED(plan.ban_after[1] = 21, "ban 1 has a condition");
 }
 
+// Slot 0 reads 15 tokens into record 1, as another sequence before the plan's two.
+static Slots *slots_with_a_snapshot(void) {
+    static const Limits wide = {.max_rows = 15,
+                                .max_slots = 3,
+                                .max_length = 30,
+                                .block_size = 16,
+                                .max_top = 5,
+                                .vocab = VOCAB,
+                                .mixture.layers = 1};
+    Slots *slots = slots_new(&wide, BLOCKS);
+    slots_use_records(slots, RECORDS);
+    Worker__Admission admission = {0}, *admissions[] = {&admission};
+    advance(slots, &(Worker__Step){LIST(admissions, admissions), LIST(block_slots, U32(0)),
+                                   LIST(block_ids, U32(3)), LIST(span_slots, U32(0)),
+                                   LIST(span_lengths, U32(15)), LIST(tokens, (int32_t[15]){0}),
+                                   LIST(span_states_from, I32(STATE_EMPTY)),
+                                   LIST(span_states_to, U32(1))});
+    return slots;
+}
+
+static const Batch *advance_states(Slots *slots, int32_t *from, uint32_t *to, Error *err) {
+    make_plan();
+    plan.step.n_span_states_from = plan.step.n_span_states_to = 2;
+    plan.step.span_states_from = from;
+    plan.step.span_states_to = to;
+    plan.step.reports_experts = true;
+    return slots_advance(slots, &plan.step, err);
+}
+
+static void spans_name_their_records(void **state) {
+    (void)state;
+    static const Span spans[] = {{2, 0, 3, 0, STATE_EMPTY, 0}, {0, 3, 2, 15, 1, 2}};
+    Slots *slots = slots_with_a_snapshot();
+    Error err;
+    const Batch *batch = advance_states(slots, I32(STATE_EMPTY, 1), U32(0, 2), &err);
+    assert_ok(batch, &err);
+    assert_memory_equal(batch->spans, spans, sizeof spans);
+    CHECK(batch->reports_experts);
+    // The snapshot serves again, until it is written in place.
+    assert_ok(advance_states(slots, I32(STATE_EMPTY, 1), U32(2, 1), &err), &err);
+    assert_refused(advance_states(slots, I32(STATE_EMPTY, 1), U32(0, 2), &err), &err, CODE_INTERNAL,
+                   "at position 15, but reads a state of 17 tokens");
+    slots_free(slots);
+
+    slots = slots_with_a_snapshot();
+    slots_reset(slots);
+    assert_refused(advance_states(slots, I32(STATE_EMPTY, 1), U32(0, 2), &err), &err, CODE_INTERNAL,
+                   "a state of 0 tokens");
+    slots_free(slots);
+}
+
+static void each_bad_use_of_records_is_refused(void **state) {
+    (void)state;
+    struct {
+        int32_t from[2];
+        uint32_t to[2];
+        const char *words;
+    } cases[] = {
+        {{STATE_EMPTY, 1}, {0, RECORDS}, "the pool has 3"},
+        {{STATE_EMPTY, RECORDS}, {0, 2}, "the pool has 3"},
+        {{-2, 1}, {0, 2}, "the pool has 3"},
+        {{STATE_EMPTY, 1}, {2, 2}, "a record that this step writes"},
+        {{STATE_EMPTY, 1}, {1, 2}, "a record that this step writes"},
+        {{1, 1}, {0, 2}, "at position 0, but reads a state of 15"},
+        {{0, 1}, {0, 2}, "at position 0, but reads a state of 0"},
+        {{STATE_EMPTY, STATE_EMPTY}, {0, 2}, "at position 15, but reads a state of 0"},
+    };
+    for (EACH(bad, cases)) {
+        Slots *slots = slots_with_a_snapshot();
+        Error err;
+        assert_refused(advance_states(slots, bad->from, bad->to, &err), &err, CODE_INTERNAL,
+                       bad->words);
+        slots_free(slots);
+    }
+    REFUSED(plan.step.n_span_states_to = 2, "records for 0 spans");
+    REFUSED(plan.step.reports_experts = true, "the model has none");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_good_plan_gives_its_batch),
         cmocka_unit_test(a_slot_decodes_to_the_end_of_the_context_and_is_reused),
         cmocka_unit_test(each_pick_gets_its_own_bans),
         cmocka_unit_test(each_bad_plan_is_refused),
+        cmocka_unit_test(spans_name_their_records),
+        cmocka_unit_test(each_bad_use_of_records_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -24,7 +24,6 @@ static const struct {
     {"detokenize"},
     {"output_kind"},
     {"skip_clone"},
-    {"routed_experts_prompt_start"},
     {"flat_logprobs"},
     {"guided_decoding_backend"},
     {"response_format", "{\"type\": \"text\"}"},
