@@ -2,6 +2,7 @@
 
 #include "common/checkpoint/model_files.h"
 #include "common/wire.h"
+#include "worker/layers/taps.h"
 #include "worker/weights/dummy.h"
 #include "worker/weights/entry_io.h"
 #include "worker/weights/folder.h"
@@ -245,6 +246,8 @@ static bool carry_out(Chores *chores, const Worker__Order *order, ProtobufCBinar
         return reside(chores, order->reside, err);
     case WORKER__ORDER__KIND_DIGEST:
         return digest(chores, err);
+    case WORKER__ORDER__KIND_READ_MAXIMA:
+        return taps_take_maxima(chores->registry, &chores->answer.done, err);
     case WORKER__ORDER__KIND_DISCARD:
         discard_weights(chores);
         return true;

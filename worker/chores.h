@@ -1,5 +1,5 @@
-// What a rank does between steps: sleep, wake, digests and weight updates. The coordinator decides
-// their order; here each is carried out, and answered with the state that it left.
+// What a rank does between steps: sleep, wake, digests, maxima and weight updates. The coordinator
+// decides their order; here each is carried out, and answered with the state that it left.
 #pragma once
 
 #include "common/checkpoint/config.h"

@@ -6,6 +6,7 @@ worker_core = declare_dependency(
     'blueprint.c', 'budget.c', 'chores.c', 'cores.c', 'device.c', 'inspect.c', 'link.c', 'runner.c', 'slots.c',
     'collective/mpi.c', 'collective/world.c',
     'layers/attention.c', 'layers/mlp.c', 'layers/parts.c', 'layers/rope.c', 'layers/shard.c',
+    'layers/taps.c',
     'models/llama.c', 'models/mistral.c', 'models/model.c', 'models/phi3.c', 'models/qwen2.c',
     'models/qwen3.c',
     'weights/dummy.c', 'weights/entry_io.c', 'weights/folder.c', 'weights/loader.c',

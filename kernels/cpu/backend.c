@@ -248,6 +248,7 @@ Backend *cpu_open(int threads, const char *isa, Error *err) {
     cpu_install_planes(&cpu->ops);
     cpu_install_quantizer(&cpu->ops);
     cpu_install_steps(&cpu->ops);
+    cpu_install_taps(&cpu->ops);
     set.install(&cpu->ops);
 
     Backend *backend = &cpu->backend;

@@ -121,6 +121,7 @@ void cpu_install_matrices(Ops *ops);
 void cpu_install_planes(Ops *ops);
 void cpu_install_quantizer(Ops *ops);
 void cpu_install_steps(Ops *ops);
+void cpu_install_taps(Ops *ops);
 
 // These do so for the files that are compiled once for each instruction set.
 void cpu_install_vector_avx512(Ops *ops);

@@ -162,6 +162,8 @@ static const Ops cuda_ops = {
     .project_add = gpu_project_add,
     .head = gpu_head,
     .sample = gpu_sample,
+    .tap = gpu_tap,
+    .tap_cache = gpu_tap_cache,
 };
 
 int cuda_device_count(Error *why) {

@@ -161,6 +161,10 @@ size_t gpu_trial_bytes(const Limits *limits);
 // The first call for each kind of product waits for the device.
 bool gpu_sums_agree(Gpu *gpu, const Matrix *matrix, DType output_type, bool add);
 
+// taps.c
+void gpu_tap(Backend *backend, const TapOp *op);
+void gpu_tap_cache(Backend *backend, const CacheTapOp *op);
+
 // layers.c
 size_t gpu_scratch_bytes(const Gpu *gpu);
 void gpu_multiply(Gpu *gpu, Product product);

@@ -8,6 +8,9 @@ cuda_kernel_names = ['attention', 'attention_hopper', 'cast', 'rowwise', 'sample
                      'quantized/activations', 'quantized/decode', 'quantized/stream',
                      'quantized/write']
 
+cuda_host_sources += files('taps.c')
+cuda_kernel_names += 'taps'
+
 cuda_wanted = get_option('cuda')
 cuda_home = run_command('sh', '-c', 'echo "${CUDA_HOME:-/usr/local/cuda}"', check: true)
 nvcc = find_program(cuda_home.stdout().strip() / 'bin/nvcc', 'nvcc', '/usr/local/cuda/bin/nvcc',

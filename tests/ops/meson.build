@@ -14,6 +14,14 @@ test('cuda_ops',
   suite: 'gpu',
   kwargs: tap,
 )
+tap_sources = files('test_taps.c', 'ranks.c')
+test('cpu_taps', executable('test_cpu_taps', tap_sources, dependencies: ops_deps), kwargs: tap)
+test('cuda_taps',
+  executable('test_cuda_taps', tap_sources, c_args: '-DON_CUDA',
+             dependencies: [ops_deps, cuda_kernels]),
+  suite: 'gpu',
+  kwargs: tap,
+)
 cuda_quantized_sources = files('test_cuda_quantized.c', 'coded.c', 'coded_layer.c')
 cuda_weights_sources = files('test_cuda_weights.c')
 if have_cuda

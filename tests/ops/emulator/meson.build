@@ -50,6 +50,11 @@ if have_emulator
     dependencies: emulator_needs,
   )
 
+  test('emulated_taps',
+    executable('test_emulated_taps', tap_sources, c_args: '-DON_CUDA',
+               dependencies: [ops_deps, emulated_cuda_kernels]),
+    kwargs: tap,
+  )
   foreach name, sources : {'emulated_ops': cuda_ops_sources, 'emulated_paths': path_sources,
                            'emulated_weights': cuda_weights_sources,
                            'emulated_quantized': cuda_quantized_sources}
