@@ -6,24 +6,48 @@
 #include "common/checkpoint/gguf_names.h"
 #include "common/checkpoint/safetensors.h"
 
-static bool add_gguf_tensor(Checkpoint *checkpoint, Tensor tensor, int head_size, Error *err) {
-    const GgufRole role = gguf_role_of(tensor.name);
-    const char *name = role.name.text;
-    if (role.is_setting)
-        return true;
+static bool add_tensor(Checkpoint *checkpoint, Tensor tensor, const char *name, Error *err) {
     if (json_object_get(checkpoint->by_name, name))
         return FAIL(err, CODE_DATA_LOSS, "two of its tensors stand for %s", name);
+    json_object_set_new_nocheck(checkpoint->by_name, name,
+                                json_integer((json_int_t)checkpoint->tensors.count));
+    tensor.name = json_object_iter_key(json_object_iter_at(checkpoint->by_name, name));
+    VEC_PUSH(&checkpoint->tensors, tensor);
+    return true;
+}
+
+static bool add_experts(Checkpoint *checkpoint, const Tensor *stack, const GgufLayout *layout,
+                        Error *err) {
+    if (stack->shape.dimensions != 3 || stack->shape.sizes[0] != layout->experts)
+        return FAIL(err, CODE_DATA_LOSS, "tensor %s of shape %s is not the matrices of %d experts",
+                    stack->name, shape_text(&stack->shape).text, layout->experts);
+    Tensor tensor = *stack;
+    tensor.shape = (Shape){2, {stack->shape.sizes[1], stack->shape.sizes[2]}};
+    tensor.bytes /= layout->experts;
+    for (int expert = 0; expert < layout->experts; expert++) {
+        const GgufRole role = gguf_role_of(layout, stack->name, expert);
+        tensor.data = (const char *)stack->data + expert * tensor.bytes;
+        if (!add_tensor(checkpoint, tensor, role.name.text, err))
+            return false;
+    }
+    return true;
+}
+
+static bool add_gguf_tensor(Checkpoint *checkpoint, Tensor tensor, const GgufLayout *layout,
+                            Error *err) {
+    const GgufRole role = gguf_role_of(layout, tensor.name, 0);
+    const int head_size = layout->interleaved_heads;
+    if (role.is_setting)
+        return true;
+    if (role.stacked)
+        return add_experts(checkpoint, &tensor, layout, err);
     if (role.rotated && head_size > 0) {
         if (head_size % 2 != 0 || tensor.shape.sizes[0] % head_size != 0)
             return FAIL(err, CODE_DATA_LOSS, "tensor %s of shape %s is not made of heads of %d",
                         tensor.name, shape_text(&tensor.shape).text, head_size);
         tensor.interleaved_heads = head_size;
     }
-    json_object_set_new_nocheck(checkpoint->by_name, name,
-                                json_integer((json_int_t)checkpoint->tensors.count));
-    tensor.name = json_object_iter_key(json_object_iter_at(checkpoint->by_name, name));
-    VEC_PUSH(&checkpoint->tensors, tensor);
-    return true;
+    return add_tensor(checkpoint, tensor, role.name.text, err);
 }
 
 static bool read_gguf(Checkpoint *checkpoint, const char *file, Error *err) {
@@ -33,10 +57,10 @@ static bool read_gguf(Checkpoint *checkpoint, const char *file, Error *err) {
     free(pinned);
     if (!gguf)
         return false;
-    int head_size;
-    bool ok = gguf_interleaved_heads(gguf, &head_size, err);
+    GgufLayout layout;
+    bool ok = gguf_layout(&layout, gguf, err);
     for (size_t i = 0; ok && i < gguf->tensors.count; i++)
-        ok = add_gguf_tensor(checkpoint, gguf->tensors.items[i], head_size, err);
+        ok = add_gguf_tensor(checkpoint, gguf->tensors.items[i], &layout, err);
     return ok || FAIL_IN(err, "%s", file);
 }
 

@@ -6,19 +6,36 @@
 
 #define DIVISORS "rope_freqs.weight"
 
-enum { LARGE = 1 << 26 }; // config.c has the real limits
+enum { GATING_SOFTMAX = 1 };
+enum { LARGE = 1 << 26, MAX_EXPERTS = 4096 }; // config.c has the real limits
+
+typedef struct {
+    const char *name;
+    const char *family;       // its model_type
+    const char *with_experts; // the model_type of a file that has them, or NULL
+    bool has_window;
+} Architecture;
+
+// Mistral's and Mixtral's files say llama.
+static const Architecture architectures[] = {
+    {"llama", "llama", "mixtral", .has_window = true},
+    {"phi3", "phi3", .has_window = true},
+    {"qwen2", "qwen2"},
+    {"qwen3", "qwen3"},
+    {"qwen3moe", "qwen3_moe", "qwen3_moe"},
+};
 
 // The file's keys that start with the name of its architecture, which are taken one by one. What
 // is left in the end is a setting that Rouse does not know.
 typedef struct {
     const Gguf *gguf;
-    const char *architecture;
+    const Architecture *architecture;
     Fields fields; // owns its object
     char key[80];  // the latest one named
 } Settings;
 
 static const char *key_of(Settings *settings, const char *name) {
-    snprintf(settings->key, sizeof settings->key, "%s.%s", settings->architecture, name);
+    snprintf(settings->key, sizeof settings->key, "%s.%s", settings->architecture->name, name);
     return settings->key;
 }
 
@@ -57,18 +74,25 @@ static void demand(Settings *settings, const char *name, double only) {
                     settings->key, value, only);
 }
 
+static const Architecture *find_architecture(Fields *file) {
+    const char *name = fields_string(file, "general.architecture", "");
+    for (size_t i = 0; i < COUNT_OF(architectures); i++)
+        if (strcmp(name, architectures[i].name) == 0)
+            return &architectures[i];
+    FIELDS_FAIL(file, CODE_UNIMPLEMENTED,
+                "general.architecture \"%.80s\" is not one that Rouse reads from GGUF (llama, "
+                "phi3, qwen2, qwen3, qwen3moe)",
+                name);
+    return architectures;
+}
+
 static Settings settings_open(const Gguf *gguf, Error *err) {
     Fields file = {gguf->metadata, err, true};
     const char *kind = fields_string(&file, "general.type", "model");
     if (strcmp(kind, "model") != 0)
         FIELDS_FAIL(&file, CODE_UNIMPLEMENTED, "general.type is \"%.80s\", and not a model", kind);
-    const char *name = fields_string(&file, "general.architecture", "");
-    if (strcmp(name, "llama") != 0 && strcmp(name, "qwen2") != 0 && strcmp(name, "qwen3") != 0)
-        FIELDS_FAIL(&file, CODE_UNIMPLEMENTED,
-                    "general.architecture \"%.80s\" is not one that Rouse reads from GGUF (llama, "
-                    "qwen2, qwen3)",
-                    name);
-    Settings settings = {gguf, name, {json_object(), err, file.ok}};
+    const Architecture *architecture = find_architecture(&file);
+    Settings settings = {gguf, architecture, {json_object(), err, file.ok}};
     const char *prefix = key_of(&settings, ""), *key;
     json_t *value;
     json_object_foreach (gguf->metadata, key, value)
@@ -77,8 +101,8 @@ static Settings settings_open(const Gguf *gguf, Error *err) {
     return settings;
 }
 
-static bool is_llama(const Settings *settings) {
-    return strcmp(settings->architecture, "llama") == 0;
+static bool is(const Settings *settings, const char *architecture) {
+    return strcmp(settings->architecture->name, architecture) == 0;
 }
 
 // Converters write zeros for some things that a model does not have, such as experts.
@@ -169,6 +193,9 @@ static void read_divisors(json_t *rope, Settings *settings, const Tensor *tensor
 static json_t *read_rope(Settings *settings, int head_size) {
     json_t *rope = json_object();
     set_number(rope, "rope_theta", take_number(settings, "rope.freq_base", 1e4));
+    if (gguf_tensor(settings->gguf, "rope_factors_long.weight"))
+        FIELDS_FAIL(&settings->fields, CODE_UNIMPLEMENTED,
+                    "rope_factors_long.weight (longrope) is not supported");
     // The string stays alive in the file's own metadata.
     const char *kind =
         fields_string(&settings->fields, key_of(settings, "rope.scaling.type"), "linear");
@@ -216,14 +243,48 @@ static void read_layers(json_t *config, Settings *settings) {
                         json_boolean(!gguf_tensor(gguf, "output.weight")));
     set_number(config, "rms_norm_eps",
                take_number(settings, "attention.layer_norm_rms_epsilon", REQUIRED));
+}
 
-    // Mistral's files say llama.
-    const int window = is_llama(settings) && !attention_bias && !mlp_bias
+static int take_expert_count(Settings *settings) {
+    if (!settings->architecture->with_experts)
+        return 0;
+    const bool needed = is(settings, "qwen3moe");
+    const int count = fields_int(&settings->fields, key_of(settings, "expert_count"),
+                                 needed ? REQUIRED : 0, needed, MAX_EXPERTS);
+    drop(settings, "expert_count");
+    return count;
+}
+
+// In both families, llama.cpp's router is a softmax whose chosen weights are scaled to a sum of 1.
+static void read_experts(json_t *config, Settings *settings, int count) {
+    set_int(config, "num_experts_per_tok", take_int(settings, "expert_used_count", REQUIRED, 1));
+    demand(settings, "expert_gating_func", GATING_SOFTMAX);
+    if (is(settings, "llama")) {
+        set_int(config, "num_local_experts", count);
+        return;
+    }
+    set_int(config, "num_experts", count);
+    set_int(config, "moe_intermediate_size",
+            take_int(settings, "expert_feed_forward_length", REQUIRED, 1));
+    json_object_set_new(config, "norm_topk_prob", json_true());
+}
+
+static void read_family(json_t *config, Settings *settings) {
+    const Architecture *architecture = settings->architecture;
+    const int experts = take_expert_count(settings);
+    if (experts > 0)
+        read_experts(config, settings, experts);
+    const bool has_bias = json_is_true(json_object_get(config, "attention_bias")) ||
+                          json_is_true(json_object_get(config, "mlp_bias"));
+    const int window = architecture->has_window && !has_bias
                            ? take_int(settings, "attention.sliding_window", 0, 0)
                            : 0;
-    set_string(config, "model_type", window > 0 ? "mistral" : settings->architecture);
     if (window > 0)
         set_int(config, "sliding_window", window);
+    set_string(config, "model_type",
+               experts > 0                           ? architecture->with_experts
+               : window > 0 && is(settings, "llama") ? "mistral"
+                                                     : architecture->family);
 }
 
 json_t *gguf_model_config(const Gguf *gguf, Error *err) {
@@ -232,6 +293,7 @@ json_t *gguf_model_config(const Gguf *gguf, Error *err) {
     const int head_size = read_sizes(config, &settings);
     json_object_set_new(config, "rope_parameters", read_rope(&settings, head_size));
     read_layers(config, &settings);
+    read_family(config, &settings);
     set_string(config, "dtype", type_of(gguf));
     refuse_the_rest(&settings);
     json_decref(settings.fields.object);
@@ -241,50 +303,80 @@ json_t *gguf_model_config(const Gguf *gguf, Error *err) {
     return NULL;
 }
 
-bool gguf_interleaved_heads(const Gguf *gguf, int *size, Error *err) {
+bool gguf_layout(GgufLayout *layout, const Gguf *gguf, Error *err) {
     Settings settings = settings_open(gguf, err);
     json_t *sizes = json_object();
-    *size = is_llama(&settings) ? read_sizes(sizes, &settings) : 0;
+    *layout = (GgufLayout){settings.architecture->name};
+    layout->interleaved_heads = is(&settings, "llama") ? read_sizes(sizes, &settings) : 0;
+    layout->experts = take_expert_count(&settings);
     json_decref(sizes);
     json_decref(settings.fields.object);
     return settings.fields.ok;
 }
 
-GgufRole gguf_role_of(const char *name) {
-    static const struct {
-        const char *gguf, *own;
-        bool in_layer, rotated;
-    } modules[] = {
-        {"token_embd.", "model.embed_tokens."},
-        {"output_norm.", "model.norm."},
-        {"output.", "lm_head."},
-        {"attn_norm.", "input_layernorm.", true},
-        {"attn_q.", "self_attn.q_proj.", true, true},
-        {"attn_k.", "self_attn.k_proj.", true, true},
-        {"attn_v.", "self_attn.v_proj.", true},
-        {"attn_output.", "self_attn.o_proj.", true},
-        {"attn_q_norm.", "self_attn.q_norm.", true},
-        {"attn_k_norm.", "self_attn.k_norm.", true},
-        {"ffn_norm.", "post_attention_layernorm.", true},
-        {"ffn_gate.", "mlp.gate_proj.", true},
-        {"ffn_up.", "mlp.up_proj.", true},
-        {"ffn_down.", "mlp.down_proj.", true},
-    };
+typedef struct {
+    const char *gguf, *own;
+    enum { OF_MODEL, OF_LAYER, ROTATED, STACKED } kind;
+    const char *architecture; // if it holds for only one
+    const char *stack;        // what comes before an expert's number
+} ModuleName;
+
+// The first that fits counts.
+static const ModuleName module_names[] = {
+    {"token_embd.", "model.embed_tokens."},
+    {"output_norm.", "model.norm."},
+    {"output.", "lm_head."},
+    {"attn_norm.", "input_layernorm.", OF_LAYER},
+    {"attn_qkv.", "self_attn.qkv_proj.", OF_LAYER, "phi3"},
+    {"attn_q.", "self_attn.q_proj.", ROTATED},
+    {"attn_k.", "self_attn.k_proj.", ROTATED},
+    {"attn_v.", "self_attn.v_proj.", OF_LAYER},
+    {"attn_output.", "self_attn.o_proj.", OF_LAYER},
+    {"attn_q_norm.", "self_attn.q_norm.", OF_LAYER},
+    {"attn_k_norm.", "self_attn.k_norm.", OF_LAYER},
+    {"ffn_norm.", "post_attention_layernorm.", OF_LAYER},
+    {"ffn_gate.", "mlp.gate_proj.", OF_LAYER},
+    {"ffn_up.", "mlp.gate_up_proj.", OF_LAYER, "phi3"},
+    {"ffn_up.", "mlp.up_proj.", OF_LAYER},
+    {"ffn_down.", "mlp.down_proj.", OF_LAYER},
+    {"ffn_gate_inp.", "block_sparse_moe.gate.", OF_LAYER, "llama"},
+    {"ffn_gate_exps.", "w1.", STACKED, "llama", "block_sparse_moe.experts."},
+    {"ffn_up_exps.", "w3.", STACKED, "llama", "block_sparse_moe.experts."},
+    {"ffn_down_exps.", "w2.", STACKED, "llama", "block_sparse_moe.experts."},
+    {"ffn_gate_inp.", "mlp.gate.", OF_LAYER, "qwen3moe"},
+    {"ffn_gate_exps.", "gate_proj.", STACKED, "qwen3moe", "mlp.experts."},
+    {"ffn_up_exps.", "up_proj.", STACKED, "qwen3moe", "mlp.experts."},
+    {"ffn_down_exps.", "down_proj.", STACKED, "qwen3moe", "mlp.experts."},
+};
+
+static const ModuleName *find_module(const GgufLayout *layout, const char *name, bool in_layer) {
+    for (const ModuleName *known = module_names; known < module_names + COUNT_OF(module_names);
+         known++)
+        if ((known->kind != OF_MODEL) == in_layer &&
+            strncmp(name, known->gguf, strlen(known->gguf)) == 0 &&
+            (!known->architecture || strcmp(known->architecture, layout->architecture) == 0))
+            return known;
+    return NULL;
+}
+
+GgufRole gguf_role_of(const GgufLayout *layout, const char *name, int expert) {
     GgufRole role = {.is_setting = strcmp(name, DIVISORS) == 0};
     memccpy(role.name.text, name, '\0', sizeof role.name.text - 1);
 
     // A layer's are named "blk.12.attn_q.weight".
     const size_t digits = strncmp(name, "blk.", 4) == 0 ? strspn(name + 4, "0123456789") : 0;
     const bool in_layer = digits > 0 && name[4 + digits] == '.';
-    const char *module = in_layer ? name + 4 + digits + 1 : name;
-    for (size_t i = 0; i < COUNT_OF(modules); i++) {
-        const size_t length = strlen(modules[i].gguf);
-        if (modules[i].in_layer != in_layer || strncmp(module, modules[i].gguf, length) != 0)
-            continue;
-        snprintf(role.name.text, sizeof role.name.text, "%s%.*s%s%s",
-                 in_layer ? "model.layers." : "", in_layer ? (int)digits + 1 : 0, name + 4,
-                 modules[i].own, module + length);
-        role.rotated = modules[i].rotated;
-    }
+    const char *rest = in_layer ? name + 4 + digits + 1 : name;
+    const ModuleName *module = find_module(layout, rest, in_layer);
+    if (!module)
+        return role;
+    role.rotated = module->kind == ROTATED;
+    role.stacked = module->kind == STACKED;
+    char place[48] = "";
+    if (role.stacked)
+        snprintf(place, sizeof place, "%s%d.", module->stack, expert);
+    snprintf(role.name.text, sizeof role.name.text, "%s%.*s%s%s%s", in_layer ? "model.layers." : "",
+             in_layer ? (int)digits + 1 : 0, name + 4, place, module->own,
+             rest + strlen(module->gguf));
     return role;
 }

@@ -277,6 +277,17 @@ static void add_around(Reader *reader, Tokens *side, const char *key, int fallba
                     "%s names no token, but one is to be added to each text", key);
 }
 
+// GGUF does not record which added tokens take the white space after them. Phi-3's all do, but for
+// three, and its chat template counts on that.
+static bool strips_right(Reader *reader, Span spelling) {
+    static const char *const plain[] = {"<unk>", "<s>", "<|endoftext|>"};
+    for (size_t i = 0; i < COUNT_OF(plain); i++)
+        if (spelling.size == strlen(plain[i]) && span_starts_with(spelling, span_of(plain[i])))
+            return false;
+    return strcmp(fields_string(&reader->keys, "general.architecture", ""), "phi3") == 0 &&
+           strcmp(fields_string(&reader->keys, KEY("model"), ""), "llama") == 0;
+}
+
 static bool read_special_tokens(Reader *reader, Error *err) {
     Tokenizer *tokenizer = reader->tokenizer;
     tokenizer->eos_id = read_special(reader, KEY("eos_token_id"), reader->eos_id);
@@ -290,11 +301,12 @@ static bool read_special_tokens(Reader *reader, Error *err) {
     bool ok = reader->keys.ok;
     for (int32_t id = 0, same_id; ok && id < reader->count; id++) {
         const TokenType type = reader->types[id];
-        const AddedOptions options = {.special = type == TOKEN_CONTROL || type == TOKEN_UNKNOWN};
-        if (options.special || type == TOKEN_USER_DEFINED)
-            ok = tokenizer_add_token(tokenizer, &same_id,
-                                     vocabulary_spelling(&tokenizer->bpe.vocabulary, id), options,
-                                     err);
+        const bool special = type == TOKEN_CONTROL || type == TOKEN_UNKNOWN;
+        if (!special && type != TOKEN_USER_DEFINED)
+            continue;
+        const Span spelling = vocabulary_spelling(&tokenizer->bpe.vocabulary, id);
+        const AddedOptions options = {.special = special, .rstrip = strips_right(reader, spelling)};
+        ok = tokenizer_add_token(tokenizer, &same_id, spelling, options, err) && reader->keys.ok;
     }
     return ok;
 }

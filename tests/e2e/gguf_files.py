@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import zlib
 
 import gguf
@@ -12,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 from weights import read_tensors, write_folder
 
+ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
 FLOATS = ["F32", "F16", "BF16"]
 SMALL_BLOCKS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL"]
 LARGE_BLOCKS = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
@@ -44,7 +46,7 @@ def random_blocks(like, kind, seed):
     scale = like.std() / decoded(1, balance).std() * rng.uniform(0.5, 1.5, len(blocks))
     scale *= rng.choice([-1, 1], len(blocks))
     decoded(scale, scale * balance * rng.uniform(0.8, 1.2, len(blocks)))
-    return blocks.reshape(len(like), -1)
+    return blocks.reshape(*like.shape[:-1], -1)
 
 
 def encode(name, values, kind):
@@ -76,16 +78,21 @@ def add_config(writer, config, head_size):
     if head_size * config.num_attention_heads != config.hidden_size:
         writer.add_key_length(head_size)
         writer.add_value_length(head_size)
-    if config.model_type == "mistral":
-        writer.add_sliding_window(config.sliding_window)
+    if config.model_type in ("mistral", "phi3"):
+        writer.add_sliding_window(config.sliding_window or 0)
+    if config.model_type in ("mixtral", "qwen3_moe"):
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+    if config.model_type == "qwen3_moe":
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
     rope = config.rope_parameters
     writer.add_rope_freq_base(rope["rope_theta"])
     writer.add_rope_dimension_count(head_size)
     if rope["rope_type"] in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])
-    if rope["rope_type"] == "yarn":
-        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if rope["rope_type"] == "yarn" or config.model_type == "phi3":
+        writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", 4096))
 
 
 def add_tokenizer(writer, tokenizer, pre=None, size=0):
@@ -132,44 +139,85 @@ def finish(writer):
     return writer.format_shard_names(writer.path)[0]
 
 
-def write_tokenizer(path, tokenizer, pre=None, /, **keys):
+def write_tokenizer(path, tokenizer, pre=None, architecture="llama", /, **keys):
     """A file with no model. The keys are those after "tokenizer.ggml."."""
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, architecture)
     add_tokenizer(writer, tokenizer, pre)
     set_keys(writer, {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
     return finish(writer)
 
 
+class Conversion:
+    """How llama.cpp's converter names and arranges the tensors of the model in `folder`."""
+
+    def __init__(self, folder):
+        self.config = config = transformers.AutoConfig.from_pretrained(folder)
+        self.head_size = (
+            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        )
+        self.architecture = ARCHITECTURES.get(config.model_type, config.model_type)
+        kind = gguf.MODEL_ARCH[self.architecture.upper()]
+        names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
+        self.tensors = read_tensors(folder)
+        self.sources = {}  # for a GGUF name, the model's tensor or those of its experts, in order
+        for name in sorted(self.tensors, key=lambda name: (len(name), name)):
+            stack = re.sub(r"experts\.\d+", "experts", name)
+            stack = re.sub(
+                r"model\.(layers.\d+).block_sparse_moe(?=.experts)", r"\1.feed_forward", stack
+            )
+            self.sources.setdefault(names.get_name(stack, [".weight", ".bias"]), []).append(name)
+
+    def rows(self, name, values):
+        rotated = self.architecture == "llama" and (".attn_q." in name or ".attn_k." in name)
+        return interleaving(len(values), self.head_size) if rotated else slice(None)
+
+    def forth(self, name):
+        parts = [self.tensors[source].float().numpy() for source in self.sources[name]]
+        return numpy.stack(parts) if "_exps" in name else parts[0][self.rows(name, parts[0])]
+
+    def back(self, name, data, kind):
+        """The model's tensors, as the gguf package decodes them."""
+        stored = gguf.dequantize(data, kind)
+        values = numpy.empty_like(stored)
+        values[self.rows(name, stored)] = stored
+        parts = values if "_exps" in name else [values]
+        return dict(zip(self.sources[name], map(torch.from_numpy, parts), strict=True))
+
+
+def read_model(path, folder):
+    """The tensors of a file that was made from the model in `folder`, under the model's names."""
+    conversion = Conversion(folder)
+    return {
+        name: values
+        for tensor in gguf.GGUFReader(path).tensors
+        if tensor.name != "rope_freqs.weight"
+        for name, values in conversion.back(tensor.name, tensor.data, tensor.tensor_type).items()
+    }
+
+
 def write_model(
     path, folder, type_of="F32", *, decoded=None, reverse=False, parts=1, edit=None, **options
 ):
-    """Converts the model in `folder`. `type_of` is the type of all matrices, or gives one for a
-    GGUF name. `decoded` is a folder for the model whose weights the file then really holds.
-    `edit(writer)` has the last word, and the options are the writer's."""
-    config = transformers.AutoConfig.from_pretrained(folder)
-    head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
-    architecture = config.model_type.replace("mistral", "llama")
-    names = gguf.get_tensor_name_map(
-        gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers
-    )
-    tensors = read_tensors(folder)
+    """Converts the model in `folder`. `type_of` is the type of all matrices but routers, or gives
+    one for a GGUF name. `decoded` is a folder for the model whose weights the file then really
+    holds. `edit(writer)` has the last word, and the options are the writer's."""
+    conversion = Conversion(folder)
+    config, sources = conversion.config, conversion.sources
     if parts > 1:
-        options["split_max_tensors"] = math.ceil((len(tensors) + 1) / parts)
-    writer = gguf.GGUFWriter(path, architecture, **options)
-    add_config(writer, config, head_size)
+        options["split_max_tensors"] = math.ceil((len(sources) + 1) / parts)
+    writer = gguf.GGUFWriter(path, conversion.architecture, **options)
+    add_config(writer, config, conversion.head_size)
     if config.rope_parameters["rope_type"] == "llama3":
         writer.add_tensor("rope_freqs.weight", llama3_divisors(config))
 
-    for name in sorted(tensors, reverse=reverse):
-        own_name = names.get_name(name, [".weight", ".bias"])
-        values = tensors[name].float().numpy().copy()
-        rotated = architecture == "llama" and (".q_proj." in name or ".k_proj." in name)
-        rows = interleaving(len(values), head_size) if rotated else slice(None)
-        kind = "F32" if values.ndim == 1 else type_of(own_name) if callable(type_of) else type_of
-        data = encode(own_name, values[rows], kind).copy()
-        writer.add_tensor(own_name, data, raw_dtype=Type[kind])
-        values[rows] = gguf.dequantize(data, Type[kind])
-        tensors[name] = torch.from_numpy(values)
+    tensors = {}
+    for name in sorted(sources, key=sources.get, reverse=reverse):
+        values = conversion.forth(name)
+        stays = values.ndim == 1 or "ffn_gate_inp" in name
+        kind = "F32" if stays else type_of(name) if callable(type_of) else type_of
+        data = encode(name, values, kind).copy()
+        writer.add_tensor(name, data, raw_dtype=Type[kind])
+        tensors |= conversion.back(name, data, Type[kind])
     if decoded:
         write_folder(decoded, tensors, folder)
     if edit:

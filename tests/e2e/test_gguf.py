@@ -12,6 +12,7 @@ import weights
 from chat_templates import HERMES, LLAMA3
 from gguf_files import FLOATS, LARGE_BLOCKS, SMALL_BLOCKS, add_tokenizer, set_keys, write_model
 from models import VOCAB, Oracle, random_ids, save_model
+from quantized import save_plain, source_model
 from server import Server, refusal
 from speaking import add_tokenizer as save_tokenizer
 from speaking import save_scripted_model, script
@@ -79,6 +80,14 @@ def test_rows_that_are_not_whole_large_blocks(tmp_path):
     )
     with Server(model.path, *FLAGS, "-tp=2") as server, Client(server) as client:
         check_against(model.oracle, client, random_ids(40), 3)
+
+
+def test_phi3_keeps_its_fused_tensors(tmp_path):
+    source = save_plain(tmp_path / "source", source_model(2, family="phi3", sliding_window=30))
+    kinds, decoded = in_turn(["Q5_0", "Q8_0", "Q4_1"]), tmp_path / "decoded"
+    path = write_model(tmp_path / "m.gguf", source, kinds, decoded=decoded)
+    with Server(path, *FLAGS, "-tp=3") as server, Client(server) as client:
+        check_against(Oracle(decoded), client, random_ids(70), 3)
 
 
 LINEAR = {"rope_type": "linear", "rope_theta": 3e4, "factor": 4.0}
@@ -169,7 +178,8 @@ def test_chat_with_its_own_tokenizer_or_another(tmp_path):
         ({"general.type": "adapter"}, '"adapter", and not a model'),
         ({"llama.block_count": None}, "llama.block_count is missing"),
         ({"llama.attention.head_count_kv": [2, 2, 1]}, "llama.attention.head_count_kv is"),
-        ({"llama.expert_count": 8}, "llama.expert_count is not supported"),
+        ({"llama.expert_count": 8}, "llama.expert_used_count is missing"),
+        ({"llama.expert_shared_count": 1}, "llama.expert_shared_count is not supported"),
         ({"llama.attention.causal": False}, "llama.attention.causal is false"),
         ({"llama.rope.dimension_count": 8}, "llama.rope.dimension_count is 8, and only 16"),
         ({"llama.rope.scaling.type": "longrope"}, '"longrope" is not supported'),
@@ -194,8 +204,16 @@ def test_a_tensor_that_is_refused(tiny, tmp_path):
     for kind in gguf.GGMLQuantizationType:
         if kind.name in ("IQ2_XS", "IQ4_XS", "TQ1_0", "MXFP4"):
             assert f"tensor extra: its type {kind.name} is not supported" in adding("extra", kind)
-    log = adding("blk.0.ffn_gate_inp.weight", gguf.GGMLQuantizationType.F32)
-    assert "blk.0.ffn_gate_inp.weight" in log and "not read" in log
+    log = adding("blk.0.attn_sinks.weight", gguf.GGMLQuantizationType.F32)
+    assert "blk.0.attn_sinks.weight" in log and "not read" in log
+    log = adding("blk.0.ffn_up_exps.weight", gguf.GGMLQuantizationType.F32)
+    assert "blk.0.ffn_up_exps.weight of shape [1, 1] is not the matrices of 0 experts" in log
+    assert "longrope" in adding("rope_factors_long.weight", gguf.GGMLQuantizationType.F32)
+
+
+def test_quantized_weights_are_not_quantized_again(tiny, tmp_path):
+    path = write_model(tmp_path / "m.gguf", tiny, lambda name: "Q8_0" if "_v" in name else "F16")
+    assert "v_proj is quantized already" in refusal(path, "--quantization=fp8")
 
 
 def test_a_damaged_file(tiny, tmp_path):

@@ -79,6 +79,14 @@ def test_sentencepiece(driver, tmp_path, family, keys):
     check(driver, oracle, write_tokenizer(tmp_path / "t.gguf", oracle, **keys))
 
 
+def test_phi3_s_added_tokens_take_the_space_after_them(driver, tmp_path):
+    oracle = as_scored(FAMILIES["llama2"]())
+    oracle.add_special_tokens(["<|endoftext|>", AddedToken("<|user|>", rstrip=True, special=True)])
+    driver.load(write_tokenizer(tmp_path / "t.gguf", oracle, None, "phi3"))
+    text = "<|user|>\n zebra<|endoftext|>\n a<s> b"
+    assert driver.encode(text, False) == oracle.encode(text, add_special_tokens=False).ids
+
+
 def test_scores_decide_and_then_the_place(driver, tmp_path):
     tokens = ["<unk>", "<s>", "</s>", "a", "b", "c", "bc", "ab"]
     oracle = Tokenizer(models.BPE(families.numbered(tokens), []))
