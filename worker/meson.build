@@ -13,7 +13,7 @@ worker_core = declare_dependency(
     'weights/name_list.c', 'weights/packing.c', 'weights/patience.c', 'weights/registry.c',
     'weights/sleep.c', 'weights/tcp_store.c',
     'weights/format.c', 'weights/gguf_blocks.c', 'weights/guess.c', 'weights/online.c',
-    'weights/source_check.c',
+    'weights/rounding.c', 'weights/source_check.c',
     'weights/summary.c', 'weights/unpack.c', 'weights/weight.c',
     dependencies: worker_needs,
   ),

@@ -77,12 +77,14 @@ static void read_compressed_tensors(QuantConfig *config, Fields *fields) {
                     sparsity);
 
     check_compression(fields);
+    config->has_weights = false;
     const char *name;
     json_t *group;
     json_object_foreach (fields_get(fields, "config_groups"), name, group) {
         Fields scheme = {json_is_object(group) ? group : NULL, fields->err, fields->ok};
         check_compression(&scheme);
         Fields weights = {fields_get(&scheme, "weights"), fields->err, scheme.ok};
+        config->has_weights |= weights.object || json_is_array(group); // the targets of a preset
         if (strcmp(fields_string(&weights, "type", "int"), "float") == 0 &&
             fields_int(&weights, "num_bits", 8, 1, 32) == 8)
             config->fp8_activations &= fields_get(&scheme, "input_activations") != NULL;
@@ -90,12 +92,29 @@ static void read_compressed_tensors(QuantConfig *config, Fields *fields) {
     }
 }
 
-static void read_modelopt(QuantConfig *config, Fields *fields) {
-    const char *algorithm = fields_string(fields, "quant_algo", "FP8");
+static void read_algorithm(QuantConfig *config, Fields *fields) {
+    const char *algorithm = fields_string(fields, "quant_algo", NULL);
+    if (!algorithm)
+        return;
     if (!IS_ONE_OF(algorithm, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4",
                    "W4A16_NVFP4", "MIXED_PRECISION"))
         FIELDS_FAIL(fields, CODE_UNIMPLEMENTED, "quant_algo %.80s is not supported", algorithm);
-    config->fp8_activations = !IS_ONE_OF(algorithm, "FP8_PB_WO");
+    config->has_weights = true;
+    config->fp8_activations &= !IS_ONE_OF(algorithm, "FP8_PB_WO");
+}
+
+static void read_modelopt(QuantConfig *config, Fields *fields) {
+    config->has_weights = false;
+    read_algorithm(config, fields);
+    const char *name;
+    json_t *layer;
+    json_object_foreach (fields_get(fields, "quantized_layers"), name, layer) {
+        Fields own = {json_is_object(layer) ? layer : NULL, fields->err, true};
+        if (fields->ok)
+            read_algorithm(config, &own);
+        if (!own.ok)
+            fields->ok = FAIL_IN(fields->err, "%.200s", name);
+    }
 }
 
 static void read_gptq(QuantConfig *config, Fields *fields) {
@@ -136,7 +155,7 @@ static bool read_declaration(QuantConfig *config, json_t *declared, Error *err) 
     Fields fields = {json_is_object(inner) ? inner : declared, err, true};
     const char *method = fields_string(&fields, "quant_method", implied_method(&fields));
     config->method = quant_method_parse(method);
-    config->fp8_activations = true;
+    config->has_weights = config->fp8_activations = true;
     if (config->method == METHOD_COMPRESSED_TENSORS)
         read_compressed_tensors(config, &fields);
     else if (config->method == METHOD_MODELOPT)

@@ -20,6 +20,7 @@ enum { MAX_GROUP_SIZES = 8 };
 
 typedef struct {
     QuantMethod method;
+    bool has_weights;     // quantized ones; some declare only the scales of a KV cache
     int zero_offset;      // what GPTQ's stored zeros lack: 1 in version 1
     bool symmetric;       // GPTQ's zeros are said to lie in the middle
     bool fp8_activations; // layers with FP8 weights expect them

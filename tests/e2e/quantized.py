@@ -8,6 +8,7 @@ import functools
 import json
 import multiprocessing
 import shutil
+import subprocess
 import sys
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ import torch
 import transformers
 from models import SIZES, edit_json, random_ids, random_model
 from safetensors.torch import save_file
-from server import PATIENCE, ROOT
+from server import BUILD, PATIENCE, ROOT
 from weights import read_tensors
 
 sys.path.append(str(ROOT / "tests/bench"))
@@ -217,6 +218,8 @@ def write_fp8(root):
 
 # ModelOpt
 
+QUANTIZERS = ("weight_quantizer", "input_quantizer")
+
 
 def write_modelopt(root):
     import modelopt.torch.quantization as mtq
@@ -228,12 +231,29 @@ def write_modelopt(root):
             scales = {"scale": own["weight_scale"], "double_scale": own["weight_scale_2"]}
             packed = NVFP4QTensor(shape, torch.float32, own["weight"])
             return packed.dequantize(**scales, block_sizes={-1: 16})
-        return FP8QTensor(shape, torch.float32, own["weight"]).dequantize(scale=own["weight_scale"])
+        scale, packed = own["weight_scale"], FP8QTensor(shape, torch.float32, own["weight"])
+        if scale.dim() == 4:
+            return packed.dequantize(scale=scale[:, 0, :, 0], block_sizes={-1: 128, -2: 128})
+        return packed.dequantize(scale=scale.reshape(-1, 1))
+
+    def only(modules, recipe):
+        """A recipe's rules for weights and inputs, held to these modules."""
+        rules = [r for r in recipe["quant_cfg"][1:3] if r["quantizer_name"].endswith(QUANTIZERS)]
+        return [rule | {"quantizer_name": modules + rule["quantizer_name"]} for rule in rules]
+
+    mixed = [{"quantizer_name": "*", "enable": False}]
+    mixed += only("*.0.self_attn", mtq.FP8_DEFAULT_CFG) + only("*.0.mlp", mtq.NVFP4_DEFAULT_CFG)
+    mixed += only("*.1.self_attn", mtq.FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG)
+    mixed += only("*.1.mlp", mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG)
+    mixed += only("*.2.mlp", mtq.W4A16_NVFP4_CFG)
 
     for name, model, recipe in [
         ("modelopt-fp8", source_model(2), mtq.FP8_DEFAULT_CFG),
+        ("modelopt-channel", source_model(1), mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG),
+        ("modelopt-block", source_model(1), mtq.FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG),
         ("modelopt-nvfp4", source_model(2, **RAGGED), mtq.NVFP4_DEFAULT_CFG),
         ("modelopt-fused", source_model(1, family="phi3"), mtq.NVFP4_DEFAULT_CFG),
+        ("modelopt-mixed", source_model(3), {"quant_cfg": mixed, "algorithm": "max"}),
     ]:
         recipe = {**recipe, "quant_cfg": recipe["quant_cfg"] + mtq.FP8_KV_CFG["quant_cfg"]}
         packed = mtq.quantize(
@@ -244,8 +264,26 @@ def write_modelopt(root):
         decoded = {
             key: decode(own_tensors(tensors, key), module.weight.shape)
             for key, module in projections(model).items()
+            if f"{key}.weight_scale" in tensors
         }
         save_plain(root / name / "decoded", model, decoded)
+
+    # Floats, and below them the same as each format rounds them. Three ranks cut the heads within
+    # blocks of 16, and no block divides the MLP.
+    model = source_model(2, intermediate_size=200, head_dim=20)
+    model.model.layers[0].mlp.up_proj.weight[5] = 0
+    model.model.layers[0].mlp.up_proj.weight[6] *= 1e-6  # its scales are below FP8's smallest
+    folder, fp8, nvfp4 = save_plain(root / "modelopt-floats", model), {}, {}
+    for key, module in projections(model).items():
+        if not key.endswith(("down_proj", "1.self_attn.q_proj")):
+            packed, scale = FP8QTensor.quantize(module.weight.float())
+            fp8[key] = packed.dequantize(scale=scale)
+            packed, scale, double_scale = NVFP4QTensor.quantize(module.weight.float(), 16)
+            nvfp4[key] = packed.dequantize(
+                scale=scale, double_scale=double_scale, block_sizes={-1: 16}
+            )
+    save_plain(folder / "fp8", model, fp8)
+    save_plain(folder / "nvfp4", model, nvfp4)
 
 
 # GPTQ and AWQ, by AutoRound's packers. The scales and the declarations are ours.
@@ -374,3 +412,27 @@ def altered(source, folder, tensors=None, **declaration):
     if declaration:
         edit_json(folder / "config.json", quantization_config=declaration_of(source) | declaration)
     return folder
+
+
+def decode(folder, out, *scheme):
+    """Each matrix as Rouse holds it, flat."""
+    out.mkdir()
+    driver = BUILD / "tests/e2e/drivers/decode_driver"
+    done = subprocess.run([driver, folder, out, *scheme], capture_output=True, timeout=PATIENCE)
+    assert done.returncode == 0, done.stderr.decode()
+    return {
+        file.name: torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.float32)
+        for file in out.iterdir()
+    }
+
+
+def assert_decodes_to(expected, folder, out, *scheme):
+    ours, stored = decode(folder, out, *scheme), read_tensors(folder)
+    matrices = {name: tensor for name, tensor in expected.items() if tensor.dim() == 2}
+    assert ours.keys() == matrices.keys()
+    for name, theirs in matrices.items():
+        # compressed-tensors divides by this scale, and Rouse multiplies by its reciprocal.
+        slack = 2 * 2**-23 if f"{name}_global_scale" in stored else 0
+        torch.testing.assert_close(
+            ours[name].view(theirs.shape), theirs.float(), rtol=slack, atol=0, msg=name
+        )

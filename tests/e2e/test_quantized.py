@@ -4,7 +4,6 @@ that those tools decode."""
 import functools
 import json
 import shutil
-import subprocess
 
 import psutil
 import pytest
@@ -15,20 +14,23 @@ from quantized import (
     WRITERS,
     Checkpoints,
     altered,
+    assert_decodes_to,
     declaration_of,
+    decode,
     projections,
     save_plain,
     save_tensors,
     source_model,
 )
-from server import BUILD, PATIENCE, Server, refusal
+from server import Server, refusal
 from test_oracle import check_against
 from weights import FLAGS, PROMPT, SETTINGS, probe, read_tensors
 from wire import Client, pb
 
 # ModelOpt's come last: it is slow to import, which goes on meanwhile.
 FORMATS = ["fp8-tensor", "fp8-block", "fp8-fused", "compressed-8", "compressed-packed"]
-FORMATS += ["gptq", "awq", "modelopt-fp8", "modelopt-nvfp4", "modelopt-fused"]
+FORMATS += ["gptq", "awq", "modelopt-fp8", "modelopt-nvfp4", "modelopt-fused", "modelopt-mixed"]
+MORE = ["fp8-tensor-inv", "gptq-v2", "modelopt-channel", "modelopt-block"]
 EXACT = (*FLAGS, "--dtype=float32", "--threads=1")
 ATTENTION, DOWN = "model.layers.0.self_attn", "model.layers.0.mlp.down_proj"
 SCATTERED = "model.layers.1.mlp.down_proj"  # GPTQ's is asymmetric, and in act-order
@@ -45,30 +47,6 @@ def checkpoint(tmp_path_factory, request):
         process.kill()
 
 
-def decode(folder, out, *scheme):
-    """Each matrix as Rouse holds it, flat."""
-    out.mkdir()
-    driver = BUILD / "tests/e2e/drivers/decode_driver"
-    done = subprocess.run([driver, folder, out, *scheme], capture_output=True, timeout=PATIENCE)
-    assert done.returncode == 0, done.stderr.decode()
-    return {
-        file.name: torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.float32)
-        for file in out.iterdir()
-    }
-
-
-def assert_decodes_to(expected, folder, out, *scheme):
-    ours, stored = decode(folder, out, *scheme), read_tensors(folder)
-    matrices = {name: tensor for name, tensor in expected.items() if tensor.dim() == 2}
-    assert ours.keys() == matrices.keys()
-    for name, theirs in matrices.items():
-        # compressed-tensors divides by this scale, and Rouse multiplies by its reciprocal.
-        slack = 2 * 2**-23 if f"{name}_global_scale" in stored else 0
-        torch.testing.assert_close(
-            ours[name].view(theirs.shape), theirs.float(), rtol=slack, atol=0, msg=name
-        )
-
-
 def scored(client):
     return client.generate(PROMPT, **SETTINGS, prompt_logprobs=0)
 
@@ -80,7 +58,7 @@ def digests(client):
 # Checkpoints that are quantized.
 
 
-@pytest.mark.parametrize("name", ["fp8-tensor-inv", "gptq-v2", *FORMATS])
+@pytest.mark.parametrize("name", [*FORMATS, *MORE])
 def test_decoded_weights_are_the_tools_own(checkpoint, name, tmp_path):
     folder = checkpoint(name)
     assert_decodes_to(read_tensors(folder / "decoded"), folder, tmp_path / "out")
@@ -95,6 +73,8 @@ def test_the_checkpoints_hold_the_known_traps(checkpoint):
     assert f"{ATTENTION}.k_scale" in tensors
     assert "model.layers.1.mlp.down_proj.input_scale" not in tensors
     assert tensors["model.layers.5.mlp.down_proj.input_zero_point"] != 0
+    layers = declaration_of(checkpoint("modelopt-mixed"))["quantized_layers"]
+    assert len({layer["quant_algo"] for layer in layers.values()}) == 5
 
 
 def other_values(tensors):
@@ -271,6 +251,8 @@ SPARSITY = {"format": "sparse-24-bitmask", "sparsity_structure": "2:4", "targets
         ("gptq", {"quant_method": "exl3"}, "exl3"),
         ("gptq", {"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ("awq", {"version": "gemv"}, "gemv"),
+        ("modelopt-fp8", {"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        ("modelopt-mixed", {"quantized_layers": {DOWN: {"quant_algo": "MXFP8"}}}, "MXFP8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -325,6 +307,11 @@ def test_a_bad_tensor_is_refused_by_name(checkpoint, harm, tmp_path):
     source = checkpoint(name)
     folder = altered(source, tmp_path, {tensor: change(read_tensors(source).get(tensor))})
     assert tensor in refusal(folder, *FLAGS)
+
+
+def test_mxfp8_is_refused_by_name_under_any_declaration(checkpoint, tmp_path):
+    scales = {f"{DOWN}.weight_scale": torch.full((256, 12), 120, dtype=torch.uint8)}
+    assert "MXFP8" in refusal(altered(checkpoint("compressed-8"), tmp_path, scales), *FLAGS)
 
 
 # Online quantization.
@@ -451,6 +438,22 @@ def test_ignored_layers_stay_as_they_are(flags, tmp_path):
     folder = save_plain(tmp_path / "model", model)
     with Server(folder, *EXACT, "--quantization=mxfp4", *flags) as server, Client(server) as client:
         check_against(oracle, client, PROMPT, 2)
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [
+        {"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8, "type": "float"}},
+        {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"},
+    ],
+    ids=lambda declared: declared["quant_method"],
+)
+def test_a_checkpoint_with_only_kv_scales_can_be_quantized(floats, declared, tmp_path):
+    model, folder = floats
+    expected = read_tensors(save_rounded(tmp_path / "rounded", model, "fp8"))
+    folder = altered(folder, tmp_path / "model")
+    edit_json(folder / "config.json", quantization_config=declared)
+    assert_decodes_to(expected, folder, tmp_path / "out", "fp8")
 
 
 def test_one_line_says_which_layers_stay(floats):

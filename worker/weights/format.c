@@ -16,11 +16,15 @@ typedef struct {
     const Module *module;
     Error *err;
     bool ok;
+    Guess guess; // if there is no checkpoint
 } Finder;
 
 #define REFUSE(self, code, ...) ((self)->ok = (self)->ok && FAIL((self)->err, code, __VA_ARGS__))
 
 static const Tensor *find(const Finder *self, const char *suffix) {
+    for (int i = 0; i < self->guess.count; i++)
+        if (strcmp(self->guess.tensors[i].name, suffix) == 0)
+            return &self->guess.tensors[i];
     if (!self->survey->checkpoint)
         return NULL;
     char name[256];
@@ -52,10 +56,13 @@ static void add_if_present(Finder *self, const char *suffix, Reading reading) {
         add(self, (Source){suffix, reading});
 }
 
-static bool passes(const Finder *self, const Source *source) {
+// `if_guessed` is the answer for a tensor that has no values to look at.
+static bool passes(const Finder *self, const Source *source, bool if_guessed) {
     const Tensor *tensor = find(self, source->suffix);
     Error ignored;
-    return tensor && source_check(source, self->encoding, tensor, &ignored);
+    return tensor &&
+           (self->survey->checkpoint ? source_check(source, self->encoding, tensor, &ignored)
+                                     : if_guessed);
 }
 
 // Shapes.
@@ -131,9 +138,10 @@ static void find_bits(Finder *self, const Tensor *codes, int axis) {
 static void add_groups(Finder *self, const char *suffix) {
     Source source = {
         suffix, READ_ORDERED_GROUPS, PLANE_GROUPS, {1, {self->module->cols}}, DTYPE_I32};
-    if (!passes(self, &source))
+    const bool scattered = self->encoding->group != WHOLE_AXIS && promises(self).order;
+    if (!passes(self, &source, !scattered))
         source.reading = READ_GROUPS;
-    if (self->encoding->group != WHOLE_AXIS && promises(self).order)
+    if (scattered)
         require(self, suffix);
     if (find(self, suffix))
         add(self, source);
@@ -163,7 +171,7 @@ static void find_bytes(Finder *self, const Tensor *codes) {
     const Source zeros = {"weight_zero_point", READ_ZEROS};
     if (!is_fp8 && promises(self).zeros)
         require(self, zeros.suffix);
-    if (is_fp8 || passes(self, &zeros)) {
+    if (is_fp8 || passes(self, &zeros, false)) {
         add_if_present(self, zeros.suffix, READ_ZEROS);
     } else if (find(self, zeros.suffix)) {
         const Shape shape =
@@ -247,7 +255,7 @@ static void find_gptq(Finder *self, const Tensor *codes) {
                     PLANE_ZEROS,       MATRIX_SHAPE(groups, words_of(module->rows, bits)),
                     DTYPE_I32,         .transposed = true,
                     .along_rows = true};
-    if (!declared->symmetric || !passes(self, &zeros))
+    if (!declared->symmetric || !passes(self, &zeros, !promises(self).zeros))
         zeros.reading = READ_BITS;
     self->encoding->zero = source_fills(&zeros) ? declared->zero_offset : 1 << (bits - 1);
     add(self, zeros);
@@ -267,23 +275,6 @@ static void find_awq(Finder *self) {
     add(self, source);
 }
 
-static void find_floats(Finder *self) {
-    const Module *module = self->module;
-    const char *why_not = NULL;
-    if (!self->survey->checkpoint && self->survey->declared->method != METHOD_NONE)
-        *self->encoding = guess_encoding(self->survey->declared, module);
-    else if (module->use != USE_TABLE)
-        *self->encoding = online_encoding(self->survey->online, module->name, module->cols,
-                                          module->use == USE_HEAD, &why_not);
-    const bool online = self->encoding->codes != CODES_NONE;
-    self->format->sources[self->format->source_count++] =
-        (Source){"weight", online ? READ_ONLINE : READ_FLOATS, PLANE_CODES,
-                 MATRIX_SHAPE(module->rows, module->cols), ANY_FLOAT};
-    if (!online)
-        snprintf(self->format->name, sizeof self->format->name, "%s%s%s",
-                 dtype_name(self->survey->type), why_not ? ", " : "", why_not ? why_not : "");
-}
-
 static void name_encoding(Format *format) {
     const Encoding *encoding = &format->encoding;
     char codes[16] = "FP8", groups[32] = "";
@@ -301,6 +292,23 @@ static void name_encoding(Format *format) {
              encoding_has(encoding, PLANE_GROUPS) ? ", act-order" : "");
 }
 
+static void find_floats(Finder *self) {
+    const Module *module = self->module;
+    const Treatment treatment = online_treatment(self->survey->online, module);
+    *self->encoding = treatment.encoding;
+    const Reading reading = treatment.encoding.codes ? READ_ONLINE
+                            : treatment.rounding     ? READ_ROUNDED
+                                                     : READ_FLOATS;
+    self->format->sources[self->format->source_count++] =
+        (Source){"weight",    reading,
+                 PLANE_CODES, MATRIX_SHAPE(module->rows, module->cols),
+                 ANY_FLOAT,   .rounding = treatment.rounding};
+    if (reading != READ_ONLINE)
+        snprintf(self->format->name, sizeof self->format->name, "%s%s%s",
+                 dtype_name(self->survey->type), treatment.remark ? ", " : "",
+                 treatment.remark ? treatment.remark : "");
+}
+
 // An 8-bit tensor that has no scale, in a checkpoint that declares nothing, is just a cast.
 static bool has_byte_codes(const Finder *self, const Tensor *weight) {
     if (!weight || !weight->has_type || dtype_size(weight->type) != 1)
@@ -312,6 +320,8 @@ static bool has_byte_codes(const Finder *self, const Tensor *weight) {
 bool format_find(Format *format, const Survey *survey, const Module *module, Error *err) {
     *format = (Format){0};
     Finder finder = {format, &format->encoding, survey, module, err, true}, *self = &finder;
+    if (!survey->checkpoint)
+        self->guess = guess_tensors(survey->declared, module, survey->type);
     const QuantMethod method = survey->declared->method;
     const Tensor *weight = find(self, "weight"), *packed = find(self, "weight_packed");
     const Tensor *qweight = find(self, "qweight");
@@ -340,14 +350,20 @@ bool format_find(Format *format, const Survey *survey, const Module *module, Err
         find_floats(self);
     } else if (weight->type == DTYPE_U8) {
         find_fp4(self, "weight");
+    } else if (find(self, "weight_scale") && find(self, "weight_scale")->type == DTYPE_U8) {
+        REFUSE(self, CODE_UNIMPLEMENTED, "tensor %s: weights in MXFP8 are not supported",
+               weight->name);
     } else if (weight->type == DTYPE_F8_E5M2) {
         REFUSE(self, CODE_UNIMPLEMENTED, "tensor %s: weights in F8_E5M2 are not supported",
                weight->name);
     } else {
         find_bytes(self, weight);
     }
+    if (!source_takes_floats(format->sources) && online_is_on(survey->online))
+        REFUSE(self, CODE_INVALID_ARGUMENT, "%s is for 16-bit weights, but %s is quantized already",
+               online_flag(survey->online), module->name);
     if (qweight && !module->has_bias) // GPTQ's tools may write one all the same
-        add_if_present(self, "bias", READ_ZEROS);
+        add(self, (Source){"bias", READ_ZEROS});
     const CodeKind codes = format->encoding.codes;
     format->type = codes == CODES_NONE   ? survey->type
                    : codes == CODES_E4M3 ? DTYPE_F8_E4M3

@@ -8,11 +8,12 @@
 #include "worker/weights/online.h"
 
 typedef enum {
-    READ_FLOATS, // a matrix of any float type, which is cast
-    READ_ONLINE, // the same, which is quantized into all planes
-    READ_BLOCKS, // GGUF's, into all planes
-    READ_BYTES,  // one for each value of a plane; signed ones get 128 added
-    READ_BITS,   // values of Encoding.bits, in little-endian streams
+    READ_FLOATS,  // a matrix of any float type, which is cast
+    READ_ROUNDED, // the same, which is first rounded as Source.rounding says
+    READ_ONLINE,  // the same, which is quantized into all planes
+    READ_BLOCKS,  // GGUF's, into all planes
+    READ_BYTES,   // one for each value of a plane; signed ones get 128 added
+    READ_BITS,    // values of Encoding.bits, in little-endian streams
     READ_SCALES,
     READ_GROUPS,
     READ_INPUT_SCALE,
@@ -38,6 +39,8 @@ typedef struct {
     bool interleaved; // a word has the values 0, 2, 4, 6, 1, 3, 5, 7
     // Of READ_SCALES:
     bool is_divisor;
+    // Of READ_ROUNDED:
+    CodeKind rounding;
 } Source;
 
 enum { MAX_SOURCES = 10 };
@@ -52,27 +55,21 @@ typedef struct {
 
 // All that decides the formats of a model. It borrows.
 typedef struct {
-    const Checkpoint *checkpoint; // NULL if there are no weights to look at
+    const Checkpoint *checkpoint; // NULL if its tensors are to be guessed from `declared`
     const QuantConfig *declared;
     const Online *online;
     DType type; // of matrices that stay floats
 } Survey;
-
-typedef enum { USE_LINEAR, USE_HEAD, USE_TABLE } ModuleUse;
-
-// A whole matrix of the checkpoint.
-typedef struct {
-    const char *name; // without ".weight"
-    int rows, cols;
-    ModuleUse use;
-    bool has_bias;
-} Module;
 
 bool format_find(Format *format, const Survey *survey, const Module *module, Error *err);
 
 // Whether the tensor has the source's type and shape. If it has its data, also those of its values
 // that are quick to check.
 bool source_check(const Source *source, const Encoding *encoding, const Tensor *tensor, Error *err);
+
+static inline bool source_takes_floats(const Source *source) {
+    return source->reading <= READ_ONLINE;
+}
 
 static inline bool source_fills(const Source *source) {
     return source->reading < READ_NOTHING;

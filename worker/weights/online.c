@@ -12,7 +12,8 @@ typedef struct {
     const char *names[3]; // of --quantization, and of a `weight` in its config
     CodeKind codes;
     int block_rows, group;
-    int width_unit; // a layer fits if its inputs are a multiple of this
+    int width_unit;     // a layer fits if its inputs are a multiple of this
+    const char *remark; // of one that is faked
 } Scheme;
 
 static const Scheme schemes[] = {
@@ -23,6 +24,11 @@ static const Scheme schemes[] = {
     {{"mxfp4"}, CODES_E2M1, 1, 32, 32},
 };
 
+static const Scheme fakes[] = {
+    {{"fp8"}, CODES_E4M3, .width_unit = 16, .remark = "rounded as FP8"},
+    {{"nvfp4"}, CODES_E2M1, .width_unit = 16, .remark = "rounded as NVFP4"},
+};
+
 typedef struct {
     const char *pattern;  // of a target
     const Scheme *scheme; // or NULL
@@ -31,7 +37,8 @@ typedef struct {
 
 struct Online {
     json_t *config; // owns the patterns
-    Rule linear;
+    Rule linear, moe;
+    bool is_fake;
     VEC(Rule) targets;
 };
 
@@ -115,8 +122,8 @@ static bool read_config(Online *self, Error *err) {
     json_object_foreach (self->config, key, value) {
         if (strcmp(key, "linear") == 0) {
             self->linear = read_rule(&fields, value, self->linear);
-        } else if (strcmp(key, "moe") == 0) { // no family has experts
-            read_rule(&fields, value, (Rule){0});
+        } else if (strcmp(key, "moe") == 0) {
+            self->moe = read_rule(&fields, value, self->moe);
         } else if (strcmp(key, "ignore") == 0 && json_is_array(value)) {
             for (size_t i = 0; i < json_array_size(value); i++)
                 check_pattern(&fields, json_string_value(json_array_get(value, i)));
@@ -144,8 +151,15 @@ static bool read_name(Online *self, const char *name, const QuantConfig *declare
         return FAIL(err, CODE_INVALID_ARGUMENT, "it is %.80s, but the checkpoint declares %s", name,
                     quant_method_name(declared->method));
     Fields fields = {NULL, err, true};
-    self->linear.scheme = find_scheme(&fields, name);
+    self->linear.scheme = self->moe.scheme = find_scheme(&fields, name);
     return fields.ok;
+}
+
+static bool check_checkpoint(const Online *self, const QuantConfig *declared, Error *err) {
+    return !online_is_on(self) || !declared->has_weights ||
+           FAIL(err, CODE_INVALID_ARGUMENT,
+                "%s is for 16-bit checkpoints, but this one is quantized already (%s)",
+                online_flag(self), quant_method_name(declared->method));
 }
 
 Online *online_new(const char *name, const char *json, const QuantConfig *declared, Error *err) {
@@ -153,11 +167,7 @@ Online *online_new(const char *name, const char *json, const QuantConfig *declar
     self->config = json_loads(*json ? json : "{}", 0, NULL);
     bool ok = (read_name(self, name, declared, err) || FAIL_IN(err, "--quantization")) &&
               (read_config(self, err) || FAIL_IN(err, "--quantization-config"));
-    if (ok && online_is_on(self) && declared->method != METHOD_NONE)
-        ok =
-            FAIL(err, CODE_INVALID_ARGUMENT,
-                 "--quantization is for 16-bit checkpoints, but this one is quantized already (%s)",
-                 quant_method_name(declared->method));
+    ok = ok && check_checkpoint(self, declared, err);
     if (ok && !online_is_on(self) && strcmp(name, "online") == 0)
         ok = FAIL(err, CODE_INVALID_ARGUMENT,
                   "--quantization online needs a scheme in --quantization-config");
@@ -175,8 +185,28 @@ void online_free(Online *online) {
     free(online);
 }
 
+bool online_fake(Online *online, const char *scheme, const QuantConfig *declared, Error *err) {
+    if (!*scheme)
+        return true;
+    if (online_is_on(online))
+        return FAIL(err, CODE_INVALID_ARGUMENT,
+                    "--fake-quant cannot round weights that --quantization quantizes; it can take "
+                    "activations or kv alone");
+    for (const Scheme *fake = fakes; fake < fakes + COUNT_OF(fakes); fake++)
+        if (strcmp(scheme, fake->names[0]) == 0)
+            online->linear = online->moe = (Rule){.scheme = fake};
+    online->is_fake = true;
+    return online_is_on(online) ? check_checkpoint(online, declared, err)
+                                : FAIL(err, CODE_INVALID_ARGUMENT,
+                                       "--fake-quant takes fp8 or nvfp4, and not %.80s", scheme);
+}
+
 bool online_is_on(const Online *online) {
-    return online->linear.scheme || online->targets.count > 0;
+    return online->linear.scheme || online->moe.scheme || online->targets.count > 0;
+}
+
+const char *online_flag(const Online *online) {
+    return online->is_fake ? "--fake-quant of weights" : "--quantization";
 }
 
 static bool is_ignored(const Online *self, const char *module) {
@@ -187,20 +217,19 @@ static bool is_ignored(const Online *self, const char *module) {
     return false;
 }
 
-Encoding online_encoding(const Online *online, const char *module, int cols, bool is_head,
-                         const char **why_not) {
-    Rule rule = is_head ? (Rule){0} : online->linear;
-    for (size_t i = online->targets.count; i-- > 0;) // the first wins
-        if (module_matches(module, online->targets.items[i].pattern))
-            rule = online->targets.items[i];
+static Rule rule_for(const Online *self, const Module *module) {
+    if (module->use == USE_TABLE)
+        return (Rule){0};
+    for (size_t i = 0; i < self->targets.count; i++)
+        if (module_matches(module->name, self->targets.items[i].pattern))
+            return self->targets.items[i];
+    if (module->use == USE_HEAD)
+        return (Rule){0};
+    return strstr(module->name, ".experts.") ? self->moe : self->linear;
+}
+
+static Encoding encoding_of(Rule rule) {
     const Scheme *scheme = rule.scheme;
-    if (!scheme)
-        return (Encoding){0};
-    *why_not = is_ignored(online, module)       ? "ignored"
-               : cols % scheme->width_unit != 0 ? "as its width does not fit"
-                                                : NULL;
-    if (*why_not)
-        return (Encoding){0};
     const bool is_fp4 = scheme->codes == CODES_E2M1;
     return (Encoding){
         .codes = scheme->codes,
@@ -215,4 +244,17 @@ Encoding online_encoding(const Online *online, const char *module, int cols, boo
         .activations = scheme->codes == CODES_E4M3 && !rule.full_activations ? ACTIVATIONS_FP8
                                                                              : ACTIVATIONS_FULL,
     };
+}
+
+Treatment online_treatment(const Online *online, const Module *module) {
+    const Rule rule = rule_for(online, module);
+    if (!rule.scheme)
+        return (Treatment){0};
+    if (is_ignored(online, module->name))
+        return (Treatment){.remark = "ignored"};
+    if (module->cols % rule.scheme->width_unit != 0)
+        return (Treatment){.remark = "as its width does not fit"};
+    if (online->is_fake)
+        return (Treatment){.rounding = rule.scheme->codes, .remark = rule.scheme->remark};
+    return (Treatment){encoding_of(rule)};
 }

@@ -1,9 +1,10 @@
 // Which layers of a 16-bit checkpoint are quantized as they load, and how: vLLM's --quantization
-// and --quantization-config.
+// and --quantization-config. --fake-quant rounds the same layers, and leaves them floats.
 #pragma once
 
 #include "common/checkpoint/quantization.h"
 #include "kernels/encoding.h"
+#include "worker/weights/module.h"
 
 typedef struct Online Online;
 
@@ -11,12 +12,21 @@ typedef struct Online Online;
 Online *online_new(const char *name, const char *json, const QuantConfig *declared, Error *err);
 void online_free(Online *online);
 
-bool online_is_on(const Online *online);
+// `scheme` is "fp8", "nvfp4", or empty for none.
+bool online_fake(Online *online, const char *scheme, const QuantConfig *declared, Error *err);
 
-// CODES_NONE if the layer stays as it is; `why_not` may then get a static reason. The head is
-// quantized only if `targets` names it.
-Encoding online_encoding(const Online *online, const char *module, int cols, bool is_head,
-                         const char **why_not);
+bool online_is_on(const Online *online);
+const char *online_flag(const Online *online); // that turned it on
+
+// What becomes of a matrix of floats. All zeros leave it as it is.
+typedef struct {
+    Encoding encoding;  // that it is quantized to
+    CodeKind rounding;  // or else, what it is rounded to; see rounding_store
+    const char *remark; // static, or NULL: for people, about one that stays floats
+} Treatment;
+
+// The head is quantized only if `targets` names it.
+Treatment online_treatment(const Online *online, const Module *module);
 
 // Whether a module's name is `pattern`, matches it as a glob, or begins with a match of what
 // follows its "re:". A malformed expression matches nothing.

@@ -2,75 +2,101 @@
 
 #include <stdio.h>
 
-// A module's name, cut around its first number.
-typedef struct {
-    int head_length, number; // -1 if it has none
-    const char *tail;
-} Pattern;
+// Sets of names are JSON objects, which keep their keys in order.
 
-static Pattern pattern_of(const char *module) {
-    const int length = (int)strcspn(module, "0123456789");
-    char *tail;
-    const int number = (int)strtol(module + length, &tail, 10);
-    return (Pattern){length, module[length] ? number : -1, tail};
-}
-
-static bool same_format(const Weight *a, const Weight *b) {
-    return strcmp(a->format.name, b->format.name) == 0;
-}
-
-static bool same_pattern(const Weight *a, const Weight *b) {
-    const Pattern left = pattern_of(a->module), right = pattern_of(b->module);
-    return left.head_length == right.head_length && strcmp(left.tail, right.tail) == 0 &&
-           strncmp(a->module, b->module, left.head_length) == 0;
-}
-
-// Writes the first weight and those like it as one name, and marks them as told.
-static void tell_modules(FILE *out, Weight *const *weights, bool *told, size_t count) {
-    const Pattern pattern = pattern_of(weights[0]->module);
-    Tokens numbers = {0};
-    for (size_t i = 0; i < count; i++) {
-        if (told[i] || !same_format(weights[0], weights[i]) ||
-            !same_pattern(weights[0], weights[i]))
-            continue;
-        told[i] = true;
-        const int number = pattern_of(weights[i]->module).number;
-        if (numbers.count == 0 || numbers.items[numbers.count - 1] != number)
-            VEC_PUSH(&numbers, number);
+// Where the part of a name begins that is its `which`th number, from 0; or NULL.
+static const char *find_number(const char *name, int which) {
+    for (const char *dot = strchr(name, '.'); dot; dot = strchr(dot + 1, '.')) {
+        const size_t digits = strspn(dot + 1, "0123456789");
+        if (digits > 0 && dot[1 + digits] == '.' && which-- == 0)
+            return dot + 1;
     }
-    if (numbers.count <= 1) {
-        fputs(weights[0]->module, out);
-    } else {
-        fprintf(out, "%.*s", pattern.head_length, weights[0]->module);
-        for (size_t first = 0, last = 0; first < numbers.count; first = ++last) {
-            while (last + 1 < numbers.count && numbers.items[last + 1] == numbers.items[last] + 1)
-                last++;
-            fprintf(out, "%c%d", first == 0 ? '{' : ',', numbers.items[first]);
-            if (last > first)
-                fprintf(out, "-%d", numbers.items[last]);
-        }
-        fprintf(out, "}%s", pattern.tail);
-    }
-    VEC_FREE(&numbers);
+    return NULL;
 }
 
-char *summarize_formats(Weight *const *weights, size_t count, const char *between) {
+static int number_at(const json_t *numbers, size_t index) {
+    return (int)json_integer_value(json_array_get(numbers, index));
+}
+
+// Such as "0-3,6".
+static void tell_numbers(FILE *out, const json_t *numbers) {
+    const size_t count = json_array_size(numbers);
+    for (size_t first = 0, last = 0; first < count; first = ++last) {
+        while (last + 1 < count && number_at(numbers, last + 1) == number_at(numbers, last) + 1)
+            last++;
+        fprintf(out, "%s%d", first > 0 ? "," : "", number_at(numbers, first));
+        if (last > first)
+            fprintf(out, "-%d", number_at(numbers, last));
+    }
+}
+
+// Puts the numbers in the place of the pattern's "#", if it has one. The caller owns the result.
+static char *fill_pattern(const char *pattern, const json_t *numbers) {
     char *text;
     size_t length;
     FILE *out = open_memstream(&text, &length);
-    bool *told = NEW_ARRAY(bool, count);
-    for (size_t first = 0; first < count; first++) {
-        if (told[first])
-            continue;
-        fprintf(out, "%s%s:", first > 0 ? between : "", weights[first]->format.name);
-        for (size_t i = first; i < count; i++) {
-            if (told[i] || !same_format(weights[first], weights[i]))
-                continue;
-            fputs(i > first ? ", " : " ", out);
-            tell_modules(out, weights + i, told + i, count - i);
-        }
+    const int head = (int)strcspn(pattern, "#");
+    const bool several = json_array_size(numbers) > 1;
+    fprintf(out, "%.*s%s", head, pattern, several ? "{" : "");
+    tell_numbers(out, numbers);
+    fprintf(out, "%s%s", several ? "}" : "", pattern + head + (pattern[head] == '#'));
+    fclose(out);
+    return text;
+}
+
+// Joins the names that differ only in their `which`th number. It takes the set, and gives another.
+static json_t *fold(json_t *names, int which) {
+    json_t *patterns = json_object(), *folded = json_object(), *value;
+    const char *key;
+    json_object_foreach (names, key, value) {
+        const char *number = find_number(key, which);
+        char *pattern = number ? xprintf("%.*s#%s", (int)(number - key), key, strchr(number, '.'))
+                               : xstrdup(key);
+        if (!json_object_get(patterns, pattern))
+            json_object_set_new(patterns, pattern, json_array());
+        if (number)
+            json_array_append_new(json_object_get(patterns, pattern),
+                                  json_integer(strtol(number, NULL, 10)));
+        free(pattern);
     }
-    free(told);
+    json_object_foreach (patterns, key, value) {
+        char *name = fill_pattern(key, value);
+        json_object_set_new(folded, name, json_null());
+        free(name);
+    }
+    json_decref(patterns);
+    json_decref(names);
+    return folded;
+}
+
+static void tell_modules(FILE *out, json_t *modules) {
+    json_t *names = fold(fold(json_incref(modules), 1), 0), *value; // experts, and then layers
+    const char *name, *separator = " ";
+    json_object_foreach (names, name, value) {
+        fprintf(out, "%s%s", separator, name);
+        separator = ", ";
+    }
+    json_decref(names);
+}
+
+char *summarize_formats(Weight *const *weights, size_t count, const char *between) {
+    json_t *formats = json_object(), *modules;
+    for (size_t i = 0; i < count; i++) {
+        const char *format = weights[i]->format.name;
+        if (!json_object_get(formats, format))
+            json_object_set_new(formats, format, json_object());
+        json_object_set_new(json_object_get(formats, format), weights[i]->module, json_null());
+    }
+    char *text;
+    size_t length;
+    FILE *out = open_memstream(&text, &length);
+    const char *format, *separator = "";
+    json_object_foreach (formats, format, modules) {
+        fprintf(out, "%s%s:", separator, format);
+        tell_modules(out, modules);
+        separator = between;
+    }
+    json_decref(formats);
     fclose(out);
     return text;
 }

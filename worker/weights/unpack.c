@@ -1,6 +1,7 @@
 #include "worker/weights/unpack.h"
 
 #include "worker/weights/gguf_blocks.h"
+#include "worker/weights/rounding.h"
 
 enum { TILE = 32 }; // rows that are read together, so a transposed tensor's lines stay in the cache
 #define BAND_BYTES (8 * MIB)
@@ -217,10 +218,14 @@ bool unpack_tensor(Backend *backend, const Intake *intake, const Tensor *tensor,
     for (int i = 0; ok && i < intake->count; i++) {
         const Weight *weight = intake->weights[i];
         const Matrix matrix = weight_matrix(weight);
-        if (weight->rows > 0)
-            ok = source->reading == READ_ONLINE
-                     ? backend->ops->quantize(backend, &matrix, weight->rows, &whole, err)
-                     : unpack_weight(backend, weight, source, tensor, err);
+        if (weight->rows == 0 || matrix.cols == 0)
+            continue;
+        if (source->reading == READ_ONLINE)
+            ok = backend->ops->quantize(backend, &matrix, weight->rows, &whole, err);
+        else if (source->reading == READ_ROUNDED)
+            ok = rounding_store(backend, weight, source->rounding, &whole, err);
+        else
+            ok = unpack_weight(backend, weight, source, tensor, err);
     }
     return ok;
 }

@@ -3,7 +3,7 @@
 
 #include "worker/weights/weight.h"
 
-// The tensor has passed source_check. It is on the host, unless it is to be quantized online; only
-// then does `stride` count, as in Patch.
+// The tensor has passed source_check. It is on the host, unless it is to be quantized online.
+// `stride` is as in Patch, and counts only for a source that takes floats.
 bool unpack_tensor(Backend *backend, const Intake *intake, const Tensor *tensor, size_t stride,
                    bool on_device, Error *err);

@@ -39,7 +39,8 @@ static void place_planes(Weight *weight, Entry *entry, const Source *source,
 }
 
 static bool admit(Backend *backend, const Matrix *matrix, int leaf, Error *err) {
-    if (matrix->encoding.codes == CODES_NONE)
+    // A rank may hold nothing of an expert.
+    if (matrix->encoding.codes == CODES_NONE || matrix->rows == 0 || matrix->cols == 0)
         return true;
     return backend->ops->admit
                ? backend->ops->admit(backend, matrix, leaf, err)

@@ -16,7 +16,7 @@ typedef struct {
     } planes[PLANE_COUNT];
 } Weight;
 
-enum { MAX_FUSED = 3 };
+enum { MAX_FUSED = 5 }; // Mamba's in_proj
 
 // What becomes of a matrix's tensor.
 struct Intake {
