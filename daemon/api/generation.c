@@ -23,10 +23,12 @@ struct Generation {
     int sample_count, unfinished, longest;
     int prompt_length, max_tokens;
     bool has_replied;
+    uint32_t prompt_route_bytes;
     const Prompt *prompt;
     double arrived, queued;
     Request *handle;
-    Scores *prompt_scores; // NULL until there is one
+    Scores *prompt_scores;  // NULL until there is one
+    uint8_t *prompt_routes; // until a reply has taken them
     Generation *prev, *next;
     Sample samples[];
 };
@@ -60,6 +62,7 @@ static void close_generation(Generation *self, Ending of_the_unfinished) {
     if (self->prompt_scores)
         scores_clear(self->prompt_scores);
     free(self->prompt_scores);
+    free(self->prompt_routes);
     VEC_FREE(&self->deltas);
     free(self);
 }
@@ -123,6 +126,11 @@ static bool listen_to_engine(void *owner, const Output *output) {
     if (output->kind == OUTPUT_PROMPT_SCORE) {
         self->prompt_scores = self->prompt_scores ?: NEW(Scores);
         scores_add(self->prompt_scores, output);
+        return true;
+    }
+    if (output->kind == OUTPUT_PROMPT_ROUTES) {
+        self->prompt_routes = xmemdup(output->routes, output->route_bytes);
+        self->prompt_route_bytes = (uint32_t)output->route_bytes;
         return true;
     }
     if (output->finish == FINISH_NOT_FINITE || output->finish == FINISH_NONE_ALLOWED) {
@@ -254,6 +262,8 @@ static void take_reply(Generation *self, Rouse__GenerateReply *reply) {
     reply->weight_version = (char *)self->generator->lifecycle->version;
     if (self->prompt_scores)
         reply->prompt_logprobs = scores_take(self->prompt_scores, &reply->n_prompt_logprobs);
+    reply->has_prompt_routed_experts = self->prompt_routes != NULL;
+    reply->prompt_routed_experts = PROTO_BYTES(self->prompt_routes, self->prompt_route_bytes);
     reply->samples = self->deltas.items;
     reply->n_samples = self->deltas.count;
     self->deltas.count = 0;
@@ -288,7 +298,9 @@ static void flush(Generation *self) {
     Rouse__GenerateReply reply = ROUSE__GENERATE_REPLY__INIT;
     take_reply(self, &reply);
     if (self->unfinished > 0) {
+        self->prompt_routes = NULL; // now, since the sink may cancel this generation
         self->sink.deliver(self->sink.context, &reply, NULL);
+        free(reply.prompt_routed_experts.data);
         return;
     }
     Rouse__Usage usage = ROUSE__USAGE__INIT;

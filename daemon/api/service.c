@@ -220,6 +220,10 @@ static bool choose_sizes(Service *service, const Worker__Loaded *const *ranks, E
         .snapshot_interval = options->snapshot_interval,
         .route_bytes = sizeof(uint16_t) * first->expert_layers * first->experts_per_token,
     };
+    if (options->return_experts && first->expert_layers == 0)
+        return FAIL(
+            err, CODE_INVALID_ARGUMENT,
+            "--enable-return-routed-experts needs a mixture of experts, and this model has none");
     for (int rank = 1; rank < options->group.ranks; rank++)
         if (!group_check_fingerprint(rank, ranks[rank]->fingerprint, first->fingerprint, err))
             return false;

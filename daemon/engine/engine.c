@@ -115,12 +115,26 @@ static Output next_pick(Picks *picks, OutputKind kind, int top) {
     return output;
 }
 
+// The samples share the prompt's blocks, but for the last, which each computes for itself.
+static void report_shared_routes(Engine *engine, const Sequence *sequence) {
+    Request *request = sequence->request;
+    const int end = request_shared_rows(request);
+    if (request->first_route >= end)
+        return;
+    Output output = {.kind = OUTPUT_PROMPT_ROUTES};
+    routes_attach(&engine->routes, &output, sequence, request->first_route, end);
+    request->first_route = end;
+    request->listener(request->owner, &output);
+}
+
 // Ends a request of which no sample has had a token yet.
 static void end_all_samples(Engine *engine, Request *request, Finish finish) {
     Output output = {.kind = OUTPUT_END, .finish = finish};
-    if (finish == FINISH_LENGTH && request->first_route != NO_ROUTES)
+    if (finish == FINISH_LENGTH && request->first_route != NO_ROUTES) {
+        report_shared_routes(engine, request->sequences);
         routes_attach(&engine->routes, &output, request->sequences, request->first_route,
                       request->prompt_length - 1);
+    }
     for (int i = 0; i < request->sequence_count; i++)
         scheduler_end(&engine->scheduler, &request->sequences[i]);
     for (; output.sample < request->samples; output.sample++)
@@ -145,6 +159,7 @@ static void take_token(Engine *engine, Sequence *sequence, Output *output) {
     }
     if (request->first_route != NO_ROUTES) {
         const int read = sequence_length(sequence);
+        report_shared_routes(engine, sequence);
         routes_attach(&engine->routes, output, sequence,
                       sequence->output.count == 0 ? request->first_route : read - 1, read);
     }

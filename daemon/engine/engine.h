@@ -58,8 +58,9 @@ typedef struct {
 enum { MAX_BAD_WORDS = 256, MAX_BAD_WORD_TOKENS = 1024 }; // in a request; in a word
 
 typedef enum {
-    OUTPUT_PROMPT_SCORE, // once for each prompt token from the second on, in order, before any
-                         // other
+    OUTPUT_PROMPT_SCORE,  // once for each prompt token from the second on, in order, before any
+                          // other
+    OUTPUT_PROMPT_ROUTES, // once at most, before any token: the routes that all samples start with
     OUTPUT_TOKEN,
     OUTPUT_END, // a sample ends without a token
 } OutputKind;
@@ -84,8 +85,8 @@ typedef struct {
     int top_count;
     const int32_t *top_ids;
     const float *top_logprobs;
-    // If they were asked for, the routed experts of the tokens that were read since the sample's
-    // last output, as StepResult.experts has them.
+    // If they were asked for, the routed experts of the tokens read since the last that were
+    // reported, as StepResult.experts has them.
     const uint8_t *routes;
     size_t route_bytes;
 } Output;

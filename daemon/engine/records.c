@@ -64,11 +64,6 @@ static bool is_cacheable(const Records *self, const Sequence *sequence, int rows
            sequence->published != PUBLISH_NOTHING;
 }
 
-// The furthest place from which the same prompt can resume, with a row left to give logits.
-static int prompt_end(const Records *self, const Sequence *sequence) {
-    return (sequence->request->prompt_length - 1) / self->block_size * self->block_size;
-}
-
 static bool passes_interval(const Records *self, int first, int end) {
     return end / self->interval > first / self->interval;
 }
@@ -76,7 +71,8 @@ static bool passes_interval(const Records *self, int first, int end) {
 // A span leaves the state at its end alone, so it ends where a snapshot is wanted. An interval is
 // not worth a step of its own, and only trims a chunk that the budget has cut anyway.
 static int span_end(const Records *self, const Sequence *sequence, int rows) {
-    const int first = sequence->planned, stops[] = {sequence->fork, prompt_end(self, sequence)};
+    const int first = sequence->planned,
+              stops[] = {sequence->fork, request_shared_rows(sequence->request)};
     int end = first + rows;
     for (size_t i = 0; i < COUNT_OF(stops); i++)
         if (first < stops[i] && stops[i] < end && is_cacheable(self, sequence, stops[i]))
@@ -90,7 +86,7 @@ static int span_end(const Records *self, const Sequence *sequence, int rows) {
 static bool wants_snapshot(const Records *self, const Sequence *sequence, int first, int end) {
     return end % self->block_size == 0 &&
            (passes_interval(self, first, end) || end == sequence->fork ||
-            end == prompt_end(self, sequence));
+            end == request_shared_rows(sequence->request));
 }
 
 // The key needs the last token that was read, which in decoding is known a step later.

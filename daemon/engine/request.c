@@ -13,7 +13,7 @@ static int64_t rows_for(int64_t tokens) {
     return MAX(tokens - 1, 1);
 }
 
-// Each sample is given the routes of its whole prompt at once.
+// The routes of a prompt go out in one reply.
 static bool routes_fit(const RequestSpec *spec, const EngineConfig *config, Error *err) {
     if (config->route_bytes == 0)
         return FAIL(err, CODE_INVALID_ARGUMENT,
@@ -23,13 +23,12 @@ static bool routes_fit(const RequestSpec *spec, const EngineConfig *config, Erro
             err, CODE_INVALID_ARGUMENT,
             "routed_experts_prompt_start is %d, but must be from 0 to the prompt's %zu tokens",
             spec->first_route, spec->prompt_length);
-    const size_t bytes =
-        (spec->prompt_length - spec->first_route) * config->route_bytes * spec->samples;
+    const size_t bytes = (spec->prompt_length - spec->first_route) * config->route_bytes;
     return bytes <= MAX_PROMPT_ROUTE_BYTES ||
            FAIL(err, CODE_INVALID_ARGUMENT,
-                "the prompt's routed experts come to %zu MiB for n = %d, and the limit is %zu; ask "
-                "for fewer samples, or raise routed_experts_prompt_start",
-                CEIL_DIV(bytes, MIB), spec->samples, MAX_PROMPT_ROUTE_BYTES / MIB);
+                "the prompt's routed experts come to %zu MiB, and the limit is %zu; raise "
+                "routed_experts_prompt_start",
+                CEIL_DIV(bytes, MIB), MAX_PROMPT_ROUTE_BYTES / MIB);
 }
 
 bool request_fit(int *max_tokens, const RequestSpec *spec, const EngineConfig *config, Error *err) {

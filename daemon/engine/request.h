@@ -53,7 +53,7 @@ struct Request {
     int logprobs, prompt_logprobs;
     int cacheable_blocks; // how many leading blocks of a sample go through the prefix cache
     int scores_planned;   // rows of the prompt whose scores have been asked for
-    int first_route;      // the first position whose experts are reported, or NO_ROUTES
+    int first_route;      // the first position whose experts each sample reports, or NO_ROUTES
     Listener *listener;   // NULL once the handle is released
     void *owner;
     const int32_t *stop_ids; // borrowed, as are the bad words and the lists in `sampling`
@@ -94,6 +94,11 @@ static inline int request_first_unscored(const Request *request) {
     const bool scoring = request->prompt_logprobs != LOGPROBS_NONE &&
                          request->scores_planned < request->prompt_length - 1;
     return scoring ? request->scores_planned : request->max_rows;
+}
+
+// The prompt's rows that can come from the cache: whole blocks, with a row left to give logits.
+static inline int request_shared_rows(const Request *request) {
+    return (request->prompt_length - 1) / request->block_size * request->block_size;
 }
 
 // The tokens that are known here, which a token in flight is not.

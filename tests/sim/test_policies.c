@@ -418,6 +418,166 @@ CASE(a_blocked_head_is_not_hashed_again) {
     finish(world);
 }
 
+// ---- Recurrent state
+
+static World *hybrid_with(int slots, int rows, int records, int interval) {
+    EngineConfig config = config_with(200, slots, rows);
+    config.records = records;
+    config.snapshot_interval = interval;
+    return world_new(&config, VOCAB);
+}
+
+CASE(a_short_prompt_holds_one_record_and_one_block) {
+    EngineConfig config = config_with(8, 4, 64);
+    config.block_size = config.snapshot_interval = 16;
+    config.records = 8;
+    World *world = world_new(&config, VOCAB);
+    submit(world, ask(0, 12, 4));
+    while (world_schedule(world) || world->rank.jobs.count > 0) {
+        assert_true(stats(world).used_records == 1 && stats(world).used_blocks == 1);
+        world_complete(world);
+    }
+    assert_int_equal(stats(world).snapshots, 0);
+    finish(world);
+}
+
+// The rank checks that every span's state is that of its own prefix.
+CASE(a_first_chunk_of_one_token_starts_from_no_state) {
+    World *world = hybrid_with(2, 8, 2, 256);
+    submit(world, ask(0, 9, 9));
+    serve(world, ask(100, 9, 9));
+    assert_int_equal(heard(serve(world, ask(200, 1, 3))), 3);
+    finish(world);
+
+    world = hybrid_with(1, 1, 1, 256);
+    serve(world, ask(0, 9, 9));
+    assert_int_equal(heard(serve(world, ask(100, 9, 3))), 3);
+    finish(world);
+}
+
+CASE(a_prompt_that_comes_again_resumes_before_its_last_token) {
+    World *world = hybrid_with(4, 64, 16, 256);
+    static const int lengths[] = {40, 40, 39, 41, 41, 36, 36},
+                     cached[] = {0, 36, 36, 36, 40, 0, 32};
+    for (size_t i = 0; i < COUNT_OF(lengths); i++)
+        assert_int_equal(serve(world, ask(0, lengths[i], 1))->cached_tokens, cached[i]);
+    finish(world);
+}
+
+// The first `common` tokens count up from 0, and the rest from `text`.
+static Client *submit_branch(World *world, int common, int text, int length) {
+    int32_t prompt[VOCAB];
+    for (int i = 0; i < length; i++)
+        prompt[i] = i < common ? i : text + i;
+    RequestSpec spec = ask(0, length, 2);
+    spec.prompt = prompt;
+    return submit(world, spec);
+}
+
+CASE(the_second_request_leaves_a_snapshot_where_they_diverge) {
+    for (int together = 0; together <= 1; together++) {
+        World *world = hybrid_with(8, 256, 32, 256);
+        const Client *clients[5];
+        for (int i = 0; i < 5; i++) {
+            clients[i] = submit_branch(world, 22, 100 * (i + 1), 41);
+            if (!together)
+                world_drain(world);
+        }
+        world_drain(world);
+        for (int i = 0; i < 5; i++)
+            assert_int_equal(clients[i]->cached_tokens, i < 2 ? 0 : 20);
+        world_free(world);
+    }
+}
+
+CASE(long_prompts_and_outputs_leave_snapshots_at_intervals) {
+    World *world = hybrid_with(4, 14, 32, 16);
+    const Client *first = serve(world, ask(0, 61, 30));
+    // Chunks end at 14, 28, 40, 52 and 60. The four last pass an interval, or end the prompt.
+    assert_int_equal(serve(world, ask(0, 51, 1))->cached_tokens, 40);
+    int32_t conversation[90];
+    for (int i = 0; i < 90; i++)
+        conversation[i] = i < 61 ? i : first->samples.items[0].expected.items[i - 61].token;
+    RequestSpec spec = ask(0, COUNT_OF(conversation), 1);
+    spec.prompt = conversation;
+    assert_int_equal(serve(world, spec)->cached_tokens, 80);
+    finish(world);
+}
+
+CASE(samples_share_one_scan_of_their_prompt) {
+    for (int variant = 0; variant < 8; variant++) {
+        EngineConfig config = config_with(64, variant & 1 ? 2 : 8, 30);
+        config.prefix_caching = variant & 2;
+        config.records = config.max_slots + 1;
+        config.snapshot_interval = 64;
+        World *world = world_new(&config, VOCAB);
+        RequestSpec spec = ask(0, 161, 3);
+        spec.samples = 8;
+        spec.prompt_logprobs = variant & 4 ? 1 : LOGPROBS_NONE;
+        assert_int_equal(serve(world, spec)->rows, 160 + 8 * 3);
+        finish(world);
+    }
+}
+
+CASE(groups_of_samples_do_not_wait_for_each_other) {
+    World *world = hybrid_with(32, 256, 64, 256);
+    const Client *groups[8];
+    for (int i = 0; i < 8; i++) {
+        RequestSpec spec = ask(100 * i, 18, 1);
+        spec.samples = 4;
+        groups[i] = submit(world, spec);
+    }
+    world_drain(world);
+    assert_int_equal(stats(world).steps, 2);
+    for (int i = 0; i < 8; i++)
+        assert_int_equal(groups[i]->rows, 16 + 4 * 2);
+    world_free(world);
+}
+
+CASE(no_more_sequences_run_than_there_are_records) {
+    World *world = hybrid_with(8, 64, 3, 4);
+    for (int i = 0; i < 8; i++)
+        submit(world, ask(100 * i, 10, 20));
+    turns(world, 4);
+    assert_true(stats(world).running == 3 && stats(world).used_records == 3);
+    finish(world);
+}
+
+CASE(snapshots_go_with_the_weights_and_with_a_nan) {
+    World *world = hybrid_with(4, 16, 16, 16);
+    serve(world, ask(0, 41, 2));
+    engine_forget_prefixes(world->engine);
+    world->rank.spoiled_row = world->rank.rows + 20;
+    world->rank.spoils_state = true;
+    const Client *spoiled = serve(world, ask(0, 41, 2));
+    assert_true(spoiled->cached_tokens == 0 &&
+                spoiled->samples.items[0].finish == FINISH_NOT_FINITE);
+    assert_int_equal(stats(world).snapshots, 0);
+    assert_int_equal(heard(serve(world, ask(0, 41, 2))), 2);
+    finish(world);
+}
+
+// ---- Routed experts
+
+CASE(routes_come_with_a_cached_prefix) {
+    EngineConfig config = config_with(100, 4, 16);
+    config.route_bytes = sizeof(Route);
+    World *world = world_new(&config, VOCAB);
+    RequestSpec spec = ask(0, 41, 5);
+    serve(world, spec);
+    spec.reports_routes = true;
+    assert_int_equal(serve(world, spec)->cached_tokens, 0); // nobody kept the first one's
+    const Client *again = serve(world, spec);
+    assert_true(again->cached_tokens == 40 && again->samples.items[0].routes_heard == 45);
+    spec.first_route = 42;
+    expect_refusal(world, spec, "the prompt's 41 tokens", "routed_experts_prompt_start");
+    finish(world);
+
+    world = world_with(100, 4, 16);
+    expect_refusal(world, spec, "this model has none", "return_routed_experts");
+    finish(world);
+}
+
 // ---- Results
 
 static void expect_rejection(World *world, Worker__StepResult result, const char *cause) {
@@ -448,6 +608,9 @@ CASE(a_malformed_result_changes_nothing) {
         *counts[i / 2] += i % 2 ? 1 : -1;
         expect_rejection(world, bad, i / 2 < 3 ? "has 3 picks" : "asked for 6 top tokens");
     }
+    bad = good;
+    bad.experts.len = 4;
+    expect_rejection(world, bad, "0 bytes of routed experts");
     int32_t tokens[][3] = {{11, 13, 0}, {11, -2, 0}, {11, 12, -3}};
     for (size_t i = 0; i < COUNT_OF(tokens); i++) {
         bad = good;
@@ -482,6 +645,16 @@ int main(void) {
         cmocka_unit_test(blocks_that_gave_a_nan_are_not_found_again),
         cmocka_unit_test(samples_share_one_prefill_and_one_set_of_keys),
         cmocka_unit_test(a_blocked_head_is_not_hashed_again),
+        cmocka_unit_test(a_short_prompt_holds_one_record_and_one_block),
+        cmocka_unit_test(a_first_chunk_of_one_token_starts_from_no_state),
+        cmocka_unit_test(a_prompt_that_comes_again_resumes_before_its_last_token),
+        cmocka_unit_test(the_second_request_leaves_a_snapshot_where_they_diverge),
+        cmocka_unit_test(long_prompts_and_outputs_leave_snapshots_at_intervals),
+        cmocka_unit_test(samples_share_one_scan_of_their_prompt),
+        cmocka_unit_test(groups_of_samples_do_not_wait_for_each_other),
+        cmocka_unit_test(no_more_sequences_run_than_there_are_records),
+        cmocka_unit_test(snapshots_go_with_the_weights_and_with_a_nan),
+        cmocka_unit_test(routes_come_with_a_cached_prefix),
         cmocka_unit_test(a_malformed_result_changes_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

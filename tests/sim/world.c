@@ -84,6 +84,16 @@ static void compare_routes(const Client *client, Sample *sample, const Output *o
     sample->routes_heard = due;
 }
 
+static void hear_shared_routes(const Client *client, const Output *output) {
+    for (size_t i = 0; i < client->samples.count; i++) {
+        Sample *sample = &client->samples.items[i];
+        CHECK(sample->heard == 0 && sample->routes_heard == 0);
+        sample->routes_heard = output->route_bytes / sizeof(Route);
+        CHECK(sample->routes_heard > 0 && sample->routes_heard <= sample->routes.count);
+        CHECK(memcmp(output->routes, sample->routes.items, output->route_bytes) == 0);
+    }
+}
+
 static bool hear(void *owner, const Output *output) {
     Client *client = owner;
     World *world = client->world;
@@ -95,6 +105,10 @@ static bool hear(void *owner, const Output *output) {
         CHECK(client->samples_left == (int)client->samples.count);
         compare(output, &client->scores.items[client->scores_heard++], client->prompt_logprobs);
         return output->token % 2; // which must make no difference
+    }
+    if (output->kind == OUTPUT_PROMPT_ROUTES) {
+        hear_shared_routes(client, output);
+        return false; // likewise
     }
 
     CHECK(output->sample >= 0 && output->sample < (int)client->samples.count);
@@ -272,7 +286,7 @@ static void observe_admission(World *world, const Worker__Admission *admission) 
     world->sights[SAW_HIT_ON_OUTPUT] += admission->length > client->prompt.count;
     world->sights[SAW_RESUMED_PENALTY] += admission->n_history > admission->prompt_length;
     world->sights[SAW_RESUMED_BAD_WORDS] += client->has_bad_words && sample->heard > 0;
-    world->sights[SAW_RESUMED_ROUTES] += sample->routes_heard > 0;
+    world->sights[SAW_RESUMED_ROUTES] += client->reports_routes && sample->heard > 0;
     world->sights[SAW_RESUMED_SCORING] +=
         client->scores_heard > 0 && client->scores_heard < client->scores.count;
 }

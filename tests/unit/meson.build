@@ -5,6 +5,7 @@ unit = declare_dependency(
 )
 
 foreach topic, needs : {
+  'capacity': [api],
   'config': [],
   'json': [],
   'json_out': [api],

@@ -110,6 +110,18 @@ static void read_scoring(HttpRequest *request, Reader *reader, Rouse__SamplingPa
         REFUSE(reader, "max_tokens must be at least 1, without echo or prompt_logprobs");
 }
 
+// With vLLM's flag, every reply that is not streamed has them. SGLang has its own name for the
+// start.
+static void read_routing(const HttpRequest *request, Reader *reader, Rouse__SamplingParams *params,
+                         const ServeOptions *options) {
+    if (!params->has_return_routed_experts)
+        params->return_routed_experts =
+            read_bool(reader, "return_routed_experts", options->return_experts && !request->stream);
+    if (!params->has_routed_experts_prompt_start)
+        params->routed_experts_prompt_start =
+            read_int(reader, "routed_experts_start_len", 0, 0, INT_MAX);
+}
+
 // Reads all but the prompts into the request that the RPC takes. That borrows from the body.
 static void read_shared(HttpRequest *request, Reader *reader, Rouse__GenerateRequest *shared) {
     if (request->dialect == DIALECT_TOKENS)
@@ -209,6 +221,7 @@ bool http_request_read(HttpRequest *request, json_t *body, Span json, const Serv
     read_model_name(&reader, options);
     read_delivery(request, &reader, options);
     read_shared(request, &reader, &shared);
+    read_routing(request, &reader, shared.sampling, options);
     if (request->dialect == DIALECT_CHAT) {
         read_chat_fields(&reader);
         conversation.parse_tool_calls = read_tool_use(request, &reader);

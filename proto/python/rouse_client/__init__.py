@@ -5,6 +5,7 @@ from . import rouse_pb2 as pb
 from ._blocking import Channel, Stream
 from ._control import ControlStub
 from ._inference import InferenceStub
+from ._routing import routed_experts
 from ._status import RpcError, StatusCode
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "Stream",
     "aio",
     "pb",
+    "routed_experts",
 ]
