@@ -19,7 +19,8 @@ static bool declare_model(Blueprint *self, const Worker__Setup *setup, WeightsAt
         online && weights == WEIGHTS_ON_DISK ? checkpoint_open(setup->model_dir, err) : NULL;
     if (online && (checkpoint || weights != WEIGHTS_ON_DISK))
         self->model = model_new(&self->config, &self->shard, &self->limits, &self->registry,
-                                &(Survey){checkpoint, declared, online, self->limits.type}, err);
+                                &(Survey){checkpoint, declared, online, self->limits.type},
+                                *setup->fake_kv, err);
     checkpoint_close(checkpoint);
     online_free(online);
     return self->model != NULL;
@@ -30,7 +31,8 @@ bool blueprint_draw(Blueprint *self, const Device *device, const Budget *budget,
     Backend *backend = device->backend;
     const Collective *ranks = &device->channel->collective;
     if (!config_load(&self->config, setup->model_dir, setup->config_overrides, err) ||
-        !shard_plan(&self->shard, &self->config, ranks->rank, ranks->ranks, err))
+        !shard_plan(&self->shard, &self->config, ranks->rank, ranks->ranks, setup->expert_parallel,
+                    err))
         return false;
     self->limits = budget_limits(budget, device, setup, &self->config, &self->shard);
     if (!backend->ops->configure(backend, &self->limits, err))
@@ -40,6 +42,9 @@ bool blueprint_draw(Blueprint *self, const Device *device, const Budget *budget,
     Entry *workspace = registry_add(&self->registry, CLASS_SCRATCH, 0, "workspace");
     workspace->rebuild = attach_workspace;
     if (!declare_model(self, setup, weights, err))
+        return false;
+    Model *model = self->model;
+    if (!taps_declare(&model->taps, &model->trunk, model->sublayers.count, setup, err))
         return false;
     workspace->bytes = backend->ops->workspace_bytes(backend); // now that it knows the matrices
     return true;

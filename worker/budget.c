@@ -1,6 +1,7 @@
 #include "worker/budget.h"
 
 #include "common/log.h"
+#include "worker/layers/kv_cache.h"
 
 #define CPU_CACHE_BYTES (4 * GIB) // for all ranks of a host together
 #define CPU_LOGIT_BYTES (32 * MIB)
@@ -22,6 +23,18 @@ static DType choose_type(const Device *device, const Worker__Setup *setup,
     if (dtype_parse(&type, setup->dtype))
         return type;
     return device->is_gpu && config->type == DTYPE_F32 ? DTYPE_BF16 : config->type;
+}
+
+static Recurrence recurrence_of(const ModelConfig *config, const Shard *shard) {
+    const RecurrenceConfig *whole = &config->recurrence;
+    if (whole->layers == 0)
+        return (Recurrence){RECURRENCE_NONE};
+    return (Recurrence){config->family == FAMILY_NEMOTRON_H ? RECURRENCE_MAMBA2 : RECURRENCE_DELTA,
+                        shard->groups.count,
+                        whole->heads / whole->groups,
+                        whole->key_size,
+                        whole->value_size,
+                        whole->taps};
 }
 
 Limits budget_limits(const Budget *budget, const Device *device, const Worker__Setup *setup,
@@ -49,12 +62,18 @@ Limits budget_limits(const Budget *budget, const Device *device, const Worker__S
         .max_logit_rows = MIN(MIN(logit_rows, rows), MAX(slots, 256)),
         .max_top = (int)setup->max_top,
         .hidden = config->hidden,
-        .intermediate = shard->intermediate.count,
+        .intermediate = MAX(shard->intermediate.count, shard->shared.own.count),
         .vocab = config->vocab,
         .sampled_vocab = (int)setup->sampled_vocab,
         .vocab_shard = shard->vocab_shard,
         .heads = shard->heads,
         .collective = collective,
+        // Taps look at a cache of floats.
+        .kv_type = kv_cache_choose(setup->kv_cache_dtype, &config->quantization,
+                                   !setup->observes && !*setup->fake_kv),
+        .mixture = {config->mixture.layers, config->mixture.experts, config->mixture.per_token,
+                    shard->routed.own.count},
+        .recurrence = recurrence_of(config, shard),
     };
 }
 
@@ -62,7 +81,8 @@ bool budget_plan_cache(Budget *budget, const Device *device, const Worker__Setup
                        const Limits *limits, const Registry *registry, Error *err) {
     const size_t weights =
         registry_bytes(registry, CLASS_WEIGHT) + registry_bytes(registry, CLASS_SCALE);
-    const size_t block = registry_block_bytes(registry);
+    const size_t record = registry_record_bytes(registry);
+    const size_t block = registry_block_bytes(registry) + record; // the least that can run
     // Beside the registry there are kernels, graphs and libraries' buffers, which load at first
     // use.
     const size_t margin = device->is_gpu ? MIN(GIB, budget->total_bytes / 16) : 128 * MIB;
@@ -90,7 +110,8 @@ bool budget_plan_cache(Budget *budget, const Device *device, const Worker__Setup
         budget->cache_bytes = MIN(allowed - weights - rest, budget->spare_bytes);
     } else {
         // The host's memory is not ours alone. Within half of it, one whole context should fit.
-        const size_t context = block * CEIL_DIV(limits->max_length, limits->block_size);
+        const size_t context = record + registry_block_bytes(registry) *
+                                            CEIL_DIV(limits->max_length, limits->block_size);
         budget->cache_bytes = MAX(
             MIN(MAX(CPU_CACHE_BYTES / device->sharers, context), budget->spare_bytes / 2), block);
     }

@@ -76,7 +76,8 @@ static bool obey(Worker *worker, const Worker__Order *order, Error *err) {
         return true;
     }
     if (order->kind_case == WORKER__ORDER__KIND_ALLOCATE && worker->phase == AWAITS_ALLOCATE) {
-        if (!runner_allocate(worker->runner, (int)order->allocate->blocks, err))
+        if (!runner_allocate(worker->runner, (int)order->allocate->blocks,
+                             (int)order->allocate->records, err))
             return false;
         Worker__Ready ready = WORKER__READY__INIT;
         link_send(worker->link, REPORT(READY, ready, &ready));

@@ -8,6 +8,7 @@
 #include "common/log.h"
 #include "worker/blueprint.h"
 #include "worker/chores.h"
+#include "worker/layers/kv_cache.h"
 #include "worker/slots.h"
 #include "worker/weights/dummy.h"
 #include "worker/weights/folder.h"
@@ -18,6 +19,7 @@ enum { WARM_UP_ROWS = 16 }; // the smallest block
 typedef struct {
     uint64_t id;
     int pick_count, top_count;
+    int expert_rows;     // whose experts are reported
     double started;      // on a GPU, when all of it was queued
     double seen_running; // the last time
 } Flight;
@@ -48,6 +50,18 @@ void runner_free(Runner *runner) {
     free(runner);
 }
 
+static void log_formats(const Blueprint *plan) {
+    char *formats = blueprint_formats(plan, "; ", false);
+    if (formats)
+        log_info("the weights are in %s", formats);
+    free(formats);
+    if (plan->limits.kv_type == KV_FLOATS)
+        return;
+    char *cache = kv_cache_describe(&plan->model->trunk);
+    log_info("the KV cache is in %s", cache);
+    free(cache);
+}
+
 bool runner_load(Runner *runner, Worker__Loaded *loaded, const World *world,
                  const Worker__Setup *setup, Reporter reporter, Error *err) {
     Device *device = &runner->device;
@@ -65,10 +79,8 @@ bool runner_load(Runner *runner, Worker__Loaded *loaded, const World *world,
             err, CODE_FAILED_PRECONDITION,
             "the ranks' GPUs differ in size; set --max-num-batched-tokens and --max-num-seqs");
 
-    char *formats = world->rank == 0 ? blueprint_formats(&runner->plan, "; ", false) : NULL;
-    if (formats)
-        log_info("the weights are in %s", formats);
-    free(formats);
+    if (world->rank == 0)
+        log_formats(&runner->plan);
     for (EntryClass kind = 0; kind < CLASS_COUNT; kind++)
         if (kind != CLASS_CACHE && !registry_map(registry, kind, err))
             return false;
@@ -89,17 +101,23 @@ bool runner_load(Runner *runner, Worker__Loaded *loaded, const World *world,
     loaded->weight_bytes =
         registry_bytes(registry, CLASS_WEIGHT) + registry_bytes(registry, CLASS_SCALE);
     loaded->block_bytes = registry_block_bytes(registry);
+    loaded->kv_cache_dtype = (char *)kv_cache_name(&runner->plan.limits);
+    loaded->has_state = runner->plan.config.recurrence.layers > 0;
+    loaded->record_bytes = registry_record_bytes(registry);
+    loaded->expert_layers = runner->plan.limits.mixture.layers;
+    loaded->experts_per_token = runner->plan.limits.mixture.per_token;
+    loaded->experts = runner->plan.limits.mixture.experts;
     loaded->spare_bytes = budget.spare_bytes;
     loaded->cache_bytes = budget.cache_bytes;
     return true;
 }
 
-// Reads a prompt of zeros into slot 0 and block 0, and samples a token.
+// Reads a prompt of zeros into slot 0, block 0 and record 0, and samples a token.
 static bool warm_up(Runner *runner, uint32_t rows, Error *err) {
     Worker__Admission admission = WORKER__ADMISSION__INIT, *admissions = &admission;
     admission.top_p = admission.repetition_penalty = 1;
     uint32_t zero = 0, last = rows - 1;
-    int32_t tokens[WARM_UP_ROWS] = {0}, target = TARGET_SAMPLE, top = TOP_NONE;
+    int32_t tokens[WARM_UP_ROWS] = {0}, target = TARGET_SAMPLE, top = TOP_NONE, empty = STATE_EMPTY;
 
     Worker__Step step = WORKER__STEP__INIT;
     step.n_admissions = step.n_block_slots = step.n_block_ids = step.n_span_slots =
@@ -113,6 +131,9 @@ static bool warm_up(Runner *runner, uint32_t rows, Error *err) {
     step.pick_rows = &last;
     step.pick_targets = &target;
     step.pick_tops = &top;
+    step.n_span_states_from = step.n_span_states_to = runner->plan.config.recurrence.layers > 0;
+    step.span_states_from = &empty;
+    step.span_states_to = &zero;
 
     Worker__StepResult result;
     bool ok = runner_launch(runner, &step, err), done = false;
@@ -121,9 +142,10 @@ static bool warm_up(Runner *runner, uint32_t rows, Error *err) {
     return ok || FAIL_IN(err, "the first step");
 }
 
-bool runner_allocate(Runner *runner, int blocks, Error *err) {
-    registry_size_cache(&runner->plan.registry, blocks);
+bool runner_allocate(Runner *runner, int blocks, int records, Error *err) {
+    registry_size_cache(&runner->plan.registry, blocks, records);
     runner->slots = slots_new(&runner->plan.limits, blocks);
+    slots_use_records(runner->slots, records);
     // Prefill and decoding have kernels of their own, which load before a user waits for them.
     const int rows =
         MIN(WARM_UP_ROWS, MIN(runner->plan.limits.max_rows, runner->plan.limits.max_length - 1));
@@ -152,8 +174,13 @@ bool runner_launch(Runner *runner, const Worker__Step *step, Error *err) {
     model_run(runner->plan.model, batch->pick_count);
     const bool ok = backend->ops->end_step(backend, err);
     const double now = clock_seconds();
-    runner->flights[runner->launched++ % STEPS_IN_FLIGHT] = (Flight){
-        step->id, batch->pick_count, batch->top_count, backend->is_host ? begun : now, now};
+    runner->flights[runner->launched++ % STEPS_IN_FLIGHT] =
+        (Flight){step->id,
+                 batch->pick_count,
+                 batch->top_count,
+                 batch->reports_experts ? batch->row_count : 0,
+                 backend->is_host ? begun : now,
+                 now};
     return ok;
 }
 
@@ -192,6 +219,10 @@ bool runner_poll(Runner *runner, Worker__StepResult *result, bool *done, Error *
         result->ranks = (uint32_t *)results->ranks;
         result->top_ids = (int32_t *)results->top_ids;
         result->top_logprobs = (float *)results->top_logprobs;
+        const Mixture *mixture = &runner->plan.limits.mixture;
+        result->experts = (ProtobufCBinaryData){sizeof(uint16_t) * flight->expert_rows *
+                                                    mixture->layers * mixture->per_token,
+                                                (uint8_t *)results->experts};
         report_times(runner, flight, result);
     }
     return true;

@@ -16,7 +16,7 @@ bool runner_load(Runner *runner, Worker__Loaded *loaded, const World *world,
                  const Worker__Setup *setup, Reporter reporter, Error *err);
 
 // Maps the cache, and proves the whole path with a short run. Every rank must call this.
-bool runner_allocate(Runner *runner, int blocks, Error *err);
+bool runner_allocate(Runner *runner, int blocks, int records, Error *err);
 
 int runner_steps_in_flight(const Runner *runner);
 bool runner_can_launch(const Runner *runner);

@@ -2,13 +2,11 @@
 
 #include <math.h>
 
-#include "common/checkpoint/fields.h"
+#include "common/checkpoint/config_parts.h"
 #include "common/checkpoint/model_files.h"
 
-// Far above any real model, and low enough that products of two sizes stay in range.
-enum { MAX_WIDTH = 1 << 20, MAX_LAYERS = 4096, MAX_HEADS = 1024, MAX_LENGTH = 1 << 26 };
-
-typedef enum { WINDOW_NEVER, WINDOW_ALL_LAYERS, WINDOW_SWITCHED } WindowStyle;
+// A switched window needs use_sliding_window. In Qwen2's way, it also spares the first layers.
+typedef enum { WINDOW_NEVER, WINDOW_ALL_LAYERS, WINDOW_SWITCHED_ALL, WINDOW_SWITCHED } WindowStyle;
 
 // The values that transformers takes for a field that is absent; 0 derives it from the others.
 static const struct {
@@ -17,12 +15,19 @@ static const struct {
     WindowStyle window;
     int window_size;
     double norm_epsilon;
+    double rotary_share, theta; // 0 for a family without positions
 } families[FAMILY_COUNT] = {
-    [FAMILY_LLAMA] = {"llama", 2048, 0, 0, WINDOW_NEVER, 0, 1e-6},
-    [FAMILY_MISTRAL] = {"mistral", 131072, 8, 0, WINDOW_ALL_LAYERS, 4096, 1e-6},
-    [FAMILY_PHI3] = {"phi3", 4096, 0, 0, WINDOW_ALL_LAYERS, 0, 1e-5},
-    [FAMILY_QWEN2] = {"qwen2", 32768, 32, 0, WINDOW_SWITCHED, 4096, 1e-6},
-    [FAMILY_QWEN3] = {"qwen3", 32768, 32, 128, WINDOW_SWITCHED, 4096, 1e-6},
+    [FAMILY_LLAMA] = {"llama", 2048, 0, 0, WINDOW_NEVER, 0, 1e-6, 1, 1e4},
+    [FAMILY_MISTRAL] = {"mistral", 131072, 8, 0, WINDOW_ALL_LAYERS, 4096, 1e-6, 1, 1e4},
+    [FAMILY_PHI3] = {"phi3", 4096, 0, 0, WINDOW_ALL_LAYERS, 0, 1e-5, 1, 1e4},
+    [FAMILY_QWEN2] = {"qwen2", 32768, 32, 0, WINDOW_SWITCHED, 4096, 1e-6, 1, 1e4},
+    [FAMILY_QWEN3] = {"qwen3", 32768, 32, 128, WINDOW_SWITCHED, 4096, 1e-6, 1, 1e4},
+    [FAMILY_MIXTRAL] = {"mixtral", 131072, 8, 0, WINDOW_ALL_LAYERS, 0, 1e-5, 1, 1e6},
+    [FAMILY_QWEN3_MOE] = {"qwen3_moe", 32768, 4, 0, WINDOW_SWITCHED_ALL, 4096, 1e-6, 1, 1e4},
+    [FAMILY_NEMOTRON_H] = {"nemotron_h", 4096, 8, 128, WINDOW_NEVER, 0, 1e-5},
+    [FAMILY_QWEN3_NEXT] = {"qwen3_next", 32768, 2, 256, WINDOW_NEVER, 0, 1e-6, 0.25, 1e4},
+    [FAMILY_QWEN3_5] = {"qwen3_5", 32768, 4, 256, WINDOW_NEVER, 0, 1e-6, 0.25, 1e4},
+    [FAMILY_QWEN3_5_MOE] = {"qwen3_5_moe", 32768, 2, 256, WINDOW_NEVER, 0, 1e-6, 0.25, 1e4},
 };
 
 static bool same_rope(const RopeConfig *a, const RopeConfig *b) {
@@ -49,7 +54,14 @@ const char *config_difference(const ModelConfig *a, const ModelConfig *b) {
         {a->head_size == b->head_size, "head_dim"},
         {a->norm_epsilon == b->norm_epsilon, "rms_norm_eps"},
         {a->quantization.zero_offset == b->quantization.zero_offset, "GPTQ checkpoint_format"},
-        {same_rope(&a->rope, &b->rope), "rope settings"},
+        {same_rope(&a->rope, &b->rope) && a->unrotated == b->unrotated, "rope settings"},
+        {a->mixture.per_token == b->mixture.per_token, "num_experts_per_tok"},
+        {a->mixture.renormalizes == b->mixture.renormalizes, "norm_topk_prob"},
+        {a->mixture.scale == b->mixture.scale, "routed_scaling_factor"},
+        {a->mixture.groups == b->mixture.groups && a->mixture.top_groups == b->mixture.top_groups,
+         "groups of experts"},
+        {a->recurrence.groups == b->recurrence.groups && a->recurrence.heads == b->recurrence.heads,
+         "recurrent heads"},
         {memcmp(a->windows, b->windows, MIN(a->layers, b->layers) * sizeof *a->windows) == 0,
          "sliding_window"},
     };
@@ -67,7 +79,10 @@ static void read_family(ModelConfig *config, Fields *file) {
     const char *name = fields_string(file, "model_type", "");
     char known[256] = "";
     for (Family family = 0; family < FAMILY_COUNT; family++) {
-        if (strcmp(name, families[family].name) == 0) {
+        const size_t length = strlen(families[family].name);
+        if (strncmp(name, families[family].name, length) == 0 &&
+            (!name[length] || (family >= FAMILY_QWEN3_5 && strcmp(name + length, "_text") == 0))) {
+            config->wrapped = fields_get(file, "text_config") != NULL;
             config->family = family;
             return;
         }
@@ -102,13 +117,14 @@ static void read_sizes(ModelConfig *config, Fields *file) {
     const Family family = config->family;
     config->vocab = fields_int(file, "vocab_size", REQUIRED, 1, MAX_WIDTH);
     config->hidden = fields_int(file, "hidden_size", REQUIRED, 1, MAX_WIDTH);
-    config->intermediate = fields_int(file, "intermediate_size", REQUIRED, 1, MAX_WIDTH);
-    config->layers = fields_int(file, "num_hidden_layers", REQUIRED, 1, MAX_LAYERS);
+    config_read_layers(config, file);
     config->heads = fields_int(file, "num_attention_heads", REQUIRED, 1, MAX_HEADS);
     config->kv_heads = family_int(file, "num_key_value_heads", families[family].kv_heads,
                                   config->heads, MAX_HEADS);
-    config->head_size = family_int(file, "head_dim", families[family].head_size,
-                                   config->hidden / config->heads, 1024);
+    const bool is_older = family == FAMILY_NEMOTRON_H && fields_get(file, "attention_head_dim");
+    config->head_size =
+        family_int(file, is_older ? "attention_head_dim" : "head_dim", families[family].head_size,
+                   config->hidden / config->heads, 1024);
     config->max_length =
         fields_int(file, "max_position_embeddings", families[family].max_length, 2, MAX_LENGTH);
     if (config->heads % config->kv_heads != 0)
@@ -118,111 +134,6 @@ static void read_sizes(ModelConfig *config, Fields *file) {
     if (config->head_size < 2 || config->head_size > 1024 || config->head_size % 2 != 0)
         FIELDS_FAIL(file, CODE_INVALID_ARGUMENT,
                     "head_dim is %d, but must be even and from 2 to 1024", config->head_size);
-}
-
-static double yarn_amplitude(double factor, double weight) {
-    return factor <= 1 ? 1 : 1 + 0.1 * weight * log(factor);
-}
-
-static void read_yarn(ModelConfig *config, Fields *fields) {
-    RopeConfig *rope = &config->rope;
-    rope->kind = ROPE_YARN;
-    // A factor of null is derived; an absent one is a mistake.
-    const double derived = (double)config->max_length / rope->original_length;
-    const bool absent = !json_object_get(fields->object, "factor");
-    rope->factor = fields_number(fields, "factor", absent ? REQUIRED : derived, 1e-3, 1e6);
-    rope->slow_turns = fields_number(fields, "beta_slow", 1, 1e-6, 1e6);
-    rope->fast_turns = fields_number(fields, "beta_fast", 32, 1e-6, 1e6);
-    rope->truncate = fields_bool(fields, "truncate", true);
-
-    const double above = fields_number(fields, "mscale", 0, 0, 1e3);
-    const double below = fields_number(fields, "mscale_all_dim", 0, 0, 1e3);
-    const double usual = above > 0 && below > 0 ? yarn_amplitude(rope->factor, above) /
-                                                      yarn_amplitude(rope->factor, below)
-                                                : yarn_amplitude(rope->factor, 1);
-    rope->amplitude = fields_number(fields, "attention_factor", usual, 0, 1e3);
-
-    // Users turn YaRN on by adding rope_scaling, and leave max_position_embeddings as it was.
-    const double stretched = fmin(rope->original_length * rope->factor, MAX_LENGTH);
-    config->max_length = MAX(config->max_length, (int)stretched);
-}
-
-static void read_divisors(ModelConfig *config, Fields *fields) {
-    RopeConfig *rope = &config->rope;
-    rope->kind = ROPE_DIVIDED;
-    const json_t *list = fields_get(fields, "divisors");
-    const size_t count = MIN((size_t)config->head_size / 2, COUNT_OF(rope->divisors));
-    for (size_t i = 0; i < count; i++) {
-        const double value = json_number_value(json_array_get(list, i));
-        if (json_array_size(list) == count && value >= 1e-3 && value <= 1e38)
-            rope->divisors[i] = (float)value;
-        else
-            FIELDS_FAIL(fields, CODE_INVALID_ARGUMENT,
-                        "rope_freqs must have %zu divisors, each at least 0.001", count);
-    }
-}
-
-// Older files have rope_theta beside rope_scaling; newer ones have it all in rope_parameters.
-static void read_rope(ModelConfig *config, Fields *file) {
-    Fields newer = {fields_get(file, "rope_parameters"), file->err, file->ok};
-    Fields older = {fields_get(file, "rope_scaling"), file->err, file->ok};
-    if ((newer.object && !json_is_object(newer.object)) ||
-        (older.object && !json_is_object(older.object))) {
-        FIELDS_FAIL(file, CODE_INVALID_ARGUMENT,
-                    "rope_parameters and rope_scaling must be objects");
-        return;
-    }
-    const char *key;
-    const json_t *value;
-    json_object_foreach (newer.object, key, value) {
-        if (json_is_object(value))
-            FIELDS_FAIL(file, CODE_UNIMPLEMENTED,
-                        "rope_parameters for each kind of layer (%.80s) are not supported", key);
-    }
-    const bool use_older = json_object_size(older.object) > 0;
-    const double outer_theta = fields_number(file, "rope_theta", 0, 1.001, 1e30);
-    if (use_older && fields_get(&newer, "rope_theta") && !fields_get(&older, "rope_theta") &&
-        outer_theta == 0)
-        FIELDS_FAIL(file, CODE_INVALID_ARGUMENT,
-                    "rope_scaling replaces rope_parameters, and would lose its rope_theta; put the "
-                    "scaling in rope_parameters");
-    const double outer_share = fields_number(file, "partial_rotary_factor", 1, 0, 1);
-    const int outer_length = fields_int(file, "original_max_position_embeddings", 0, 1, MAX_LENGTH);
-
-    Fields fields = {use_older ? older.object : newer.object, file->err, file->ok};
-    RopeConfig *rope = &config->rope;
-    *rope = (RopeConfig){.kind = ROPE_PLAIN, .factor = 1, .amplitude = 1};
-    rope->theta =
-        fields_number(&fields, "rope_theta", outer_theta > 0 ? outer_theta : 1e4, 1.001, 1e30);
-    rope->original_length = outer_length ? outer_length
-                                         : fields_int(&fields, "original_max_position_embeddings",
-                                                      config->max_length, 1, MAX_LENGTH);
-    if (fields_number(&fields, "partial_rotary_factor", outer_share, 0, 1) != 1)
-        FIELDS_FAIL(&fields, CODE_UNIMPLEMENTED,
-                    "a partial_rotary_factor other than 1 is not supported");
-
-    const char *kind =
-        fields_string(&fields, "rope_type", fields_string(&fields, "type", "default"));
-    if (strcmp(kind, "linear") == 0) {
-        rope->kind = ROPE_LINEAR;
-        rope->factor = fields_number(&fields, "factor", REQUIRED, 1e-3, 1e6);
-    } else if (strcmp(kind, "llama3") == 0) {
-        rope->kind = ROPE_LLAMA3;
-        rope->factor = fields_number(&fields, "factor", REQUIRED, 1e-3, 1e6);
-        rope->slow_turns = fields_number(&fields, "low_freq_factor", REQUIRED, 1e-6, 1e6);
-        rope->fast_turns =
-            fields_number(&fields, "high_freq_factor", REQUIRED, rope->slow_turns, 1e6);
-    } else if (strcmp(kind, "yarn") == 0) {
-        read_yarn(config, &fields);
-    } else if (strcmp(kind, "rope_freqs") == 0) {
-        read_divisors(config, &fields);
-    } else if (strcmp(kind, "default") != 0) {
-        FIELDS_FAIL(&fields, CODE_UNIMPLEMENTED,
-                    "rope_type \"%.80s\" is not supported (default, linear, llama3, yarn)", kind);
-    }
-    if (file->ok && !fields.ok && fields.object)
-        error_prefix(file->err, use_older ? "rope_scaling" : "rope_parameters");
-    file->ok = fields.ok;
 }
 
 static void read_windows(ModelConfig *config, Fields *file) {
@@ -278,12 +189,33 @@ static void make_way_for(json_t *root, const json_t *changes) {
     }
 }
 
+// A multimodal wrapper has its text model's settings in text_config. Either may tie the head.
+static void lift_text_config(json_t *root) {
+    const bool tied = json_is_true(json_object_get(root, "tie_word_embeddings"));
+    json_t *text = json_incref(json_object_get(root, "text_config"));
+    const char *key;
+    json_t *value;
+    json_object_foreach (text, key, value) {
+        if (!json_is_null(value) || !json_object_get(root, key))
+            json_object_set(root, key, value);
+    }
+    if (tied)
+        json_object_set(root, "tie_word_embeddings", json_true());
+    json_decref(text);
+}
+
 static json_t *read_config_file(const char *dir, const char *overrides, Error *err) {
     json_t *root = model_file_read(dir, "config.json", err);
+    const char *type = json_string_value(json_object_get(root, "model_type"));
+    const bool wrapped = type && strncmp(type, "qwen3_5", strlen("qwen3_5")) == 0;
+    if (wrapped)
+        lift_text_config(root);
     if (!root || !overrides || !*overrides)
         return root;
     json_error_t fault;
     json_t *changes = json_loads(overrides, 0, &fault);
+    if (wrapped)
+        lift_text_config(changes);
     make_way_for(root, changes);
     if (json_object_update(root, changes) != 0) {
         error_set(err, CODE_INVALID_ARGUMENT, "--hf-overrides must be a JSON object%s%s",
@@ -307,10 +239,15 @@ bool config_load(ModelConfig *config, const char *dir, const char *overrides, Er
     declared = declared ? declared : fields_get(&file, "compression_config"); // its old name
     file.ok = file.ok && quant_config_load(&config->quantization, declared, dir, err);
     read_sizes(config, &file);
-    read_rope(config, &file);
+    config->unrotated = config->head_size;
+    if (families[config->family].rotary_share > 0)
+        config_read_rope(config, &file, families[config->family].rotary_share,
+                         families[config->family].theta);
     read_windows(config, &file);
+    const char *epsilon =
+        config->family == FAMILY_NEMOTRON_H ? "layer_norm_epsilon" : "rms_norm_eps";
     config->norm_epsilon =
-        (float)fields_number(&file, "rms_norm_eps", families[config->family].norm_epsilon, 0, 1);
+        (float)fields_number(&file, epsilon, families[config->family].norm_epsilon, 0, 1);
     config->tied = fields_bool(&file, "tie_word_embeddings", false);
     config->attention_bias = fields_bool(&file, "attention_bias", false);
     config->mlp_bias = fields_bool(&file, "mlp_bias", false);
@@ -329,7 +266,9 @@ bool config_load(ModelConfig *config, const char *dir, const char *overrides, Er
 void config_clear(ModelConfig *config) {
     quant_config_clear(&config->quantization);
     free(config->windows);
+    free(config->kinds);
     config->windows = NULL;
+    config->kinds = NULL;
 }
 
 // eos_token_id is one id or a list of them.

@@ -12,6 +12,12 @@ typedef enum {
     FAMILY_PHI3,
     FAMILY_QWEN2,
     FAMILY_QWEN3,
+    FAMILY_MIXTRAL,
+    FAMILY_QWEN3_MOE,
+    FAMILY_NEMOTRON_H,
+    FAMILY_QWEN3_NEXT,
+    FAMILY_QWEN3_5,
+    FAMILY_QWEN3_5_MOE,
     FAMILY_COUNT
 } Family;
 
@@ -30,18 +36,50 @@ typedef struct {
     float divisors[512]; // of each channel's frequency, in ROPE_DIVIDED: GGUF's form of Llama 3
 } RopeConfig;
 
+// A layer is a mixer of tokens, then a feed-forward block. Either may be absent.
+typedef struct {
+    enum { MIXER_NONE, MIXER_ATTENTION, MIXER_RECURRENT } mixer;
+    enum { FEED_NONE, FEED_MLP, FEED_EXPERTS } feed;
+} LayerKind;
+
+// All 0 for a model without experts.
+typedef struct {
+    int layers; // that have them
+    int experts, per_token;
+    int width, shared_width; // the second is 0 without a shared expert
+    int groups, top_groups;
+    bool renormalizes;
+    float scale;
+} MixtureConfig;
+
+// All 0 for a model without recurrent layers. The heads of a group share a key and a query.
+typedef struct {
+    int layers;
+    int groups, heads; // of the whole layer
+    int key_size, value_size;
+    int taps;
+    bool convolution_bias;
+} RecurrenceConfig;
+
 typedef struct {
     Family family;
-    DType type; // what the checkpoint was saved in
-    int vocab, hidden, intermediate, layers;
+    bool wrapped; // it is the text part of a multimodal model
+    DType type;   // what the checkpoint was saved in
+    int vocab, hidden, layers;
+    int intermediate; // 0 if no layer has a plain MLP
     int heads, kv_heads, head_size;
+    int unrotated; // channels of a head that position does not turn
     int max_length;
     float norm_epsilon;
     bool tied; // the head is the embedding
     bool attention_bias, mlp_bias;
+    bool gated_attention; // q_proj also has a gate for each output of a head
     RopeConfig rope;
     QuantConfig quantization;
-    int *windows; // [layers], owned: the keys that a token sees, or 0 for all
+    int *windows;     // [layers], owned: the keys that a token sees, or 0 for all
+    LayerKind *kinds; // [layers], owned
+    MixtureConfig mixture;
+    RecurrenceConfig recurrence;
 } ModelConfig;
 
 // `dir` may also stand for a GGUF file. `overrides` is a JSON object whose fields replace the

@@ -44,26 +44,74 @@ VARIANTS = {
     "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": YARN}),
 }
 
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 80}
+DELTA_NET = {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+SHARED = {**EXPERTS, "shared_expert_intermediate_size": 112}
+MAMBA = {
+    "layers_block_type": ["mamba", "moe", "attention", "mlp", "mamba", "moe"],
+    "num_hidden_layers": 6,
+    "head_dim": 16,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 24,
+    "n_groups": 3,
+    "chunk_size": 32,
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 80,
+    "moe_shared_expert_intermediate_size": 112,
+    "routed_scaling_factor": 1.5,
+}
+# The families with experts or recurrent layers. Four ranks leave one without a slice or a group.
+MIXED = {
+    "mixtral": ("mixtral", {"num_local_experts": 3, "sliding_window": 90}),
+    "qwen3_moe": ("qwen3_moe", {**EXPERTS, "head_dim": 32, "mlp_only_layers": [1]}),
+    "nemotron_h": ("nemotron_h", MAMBA),
+    "qwen3_next": ("qwen3_next", {**DELTA_NET, **SHARED, "mlp_only_layers": [2]}),
+    "qwen3_5": ("qwen3_5_text", {**DELTA_NET, "tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**DELTA_NET, **SHARED}),
+}
+HYBRIDS = ["nemotron_h", "qwen3_next", "qwen3_5", "qwen3_5_moe"]
+
 
 def random_model(config):
     """Every tensor is random, norms and biases too."""
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
+    adds_one = config.model_type.startswith(("qwen3_next", "qwen3_5"))
+    biases = [item for item in model.named_buffers() if item[0].endswith("correction_bias")]
     with torch.no_grad():
-        for name, tensor in model.named_parameters():
+        for name, tensor in [*model.named_parameters(), *biases]:
             noise = torch.randn(tensor.shape, generator=generator)
-            if tensor.dim() == 2:
-                tensor.copy_(noise * 1.5 / tensor.shape[1] ** 0.5)
+            if tensor.dim() > 1:
+                tensor.copy_(noise * 1.5 / tensor.shape[-1] ** 0.5)
+            elif name.endswith("A_log"):  # from heads that forget at once to some that hardly do
+                tensor.copy_(noise * 2 - 2)
             else:
-                tensor.copy_(noise * 0.3 + ("norm" in name))
+                near_one = "norm" in name and (not adds_one or "linear_attn" in name)
+                tensor.copy_(noise * 0.3 + near_one)
     return model
+
+
+def config_of(variant, **changes):
+    family, settings = (VARIANTS | MIXED)[variant]
+    return transformers.AutoConfig.for_model(family, **{**SIZES, **settings, **changes})
 
 
 def save_model(folder, variant, dtype=torch.float32, **changes):
     """A random model, in several files."""
-    family, settings = VARIANTS[variant]
-    config = transformers.AutoConfig.for_model(family, **{**SIZES, **settings, **changes})
-    random_model(config).to(dtype).save_pretrained(folder, max_shard_size="400KB")
+    model = random_model(config_of(variant, **changes)).to(dtype)
+    model.save_pretrained(folder, max_shard_size="400KB")
     return folder
 
 
@@ -91,6 +139,10 @@ class Oracle:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager"
         )
+        # transformers puts a floor under Mamba's step in prefill. The model's own code has none.
+        for module in self.model.modules():
+            if hasattr(module, "time_step_limit"):
+                module.time_step_limit = (0.0, float("inf"))
 
     @torch.no_grad()
     def logits(self, ids):

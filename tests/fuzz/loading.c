@@ -13,7 +13,7 @@ void load_model(const char *overrides) {
         return;
     }
     assert(family_name(config.family));
-    assert(config.vocab > 0 && config.hidden > 0 && config.intermediate > 0 && config.layers > 0);
+    assert(config.vocab > 0 && config.hidden > 0 && config.intermediate >= 0 && config.layers > 0);
     assert(config.kv_heads > 0 && config.heads > 0 && config.heads % config.kv_heads == 0);
     assert(config.head_size > 0 && config.head_size % 2 == 0 && config.max_length > 1);
     const RopeConfig *rope = &config.rope;

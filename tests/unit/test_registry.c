@@ -46,7 +46,7 @@ static int set_up(void **state) {
     table->rebuild = rebuild;
     cache = registry_add(&registry, CLASS_CACHE, 0, "cache");
     cache->block_bytes = 1000;
-    registry_size_cache(&registry, 5);
+    registry_size_cache(&registry, 5, 0);
     return 0;
 }
 

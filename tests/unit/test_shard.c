@@ -19,11 +19,11 @@ static void check_heads(const Shard *shard, const ModelConfig *config) {
 static void check_plan(const ModelConfig *config, int ranks) {
     Error err;
     Shard whole, first, shard;
-    assert_ok(shard_plan(&whole, config, 0, 1, &err), &err);
-    assert_ok(shard_plan(&first, config, 0, ranks, &err), &err);
+    assert_ok(shard_plan(&whole, config, 0, 1, false, &err), &err);
+    assert_ok(shard_plan(&first, config, 0, ranks, false, &err), &err);
     int heads = 0, columns = 0, ids = 0;
     for (int rank = 0; rank < ranks; rank++) {
-        assert_ok(shard_plan(&shard, config, rank, ranks, &err), &err);
+        assert_ok(shard_plan(&shard, config, rank, ranks, false, &err), &err);
         check_heads(&shard, config);
         CHECK(shard.query_heads.first == heads && shard.query_heads.count > 0);
         CHECK(shard.query_heads.count <= CEIL_DIV(config->heads, ranks));
@@ -53,21 +53,54 @@ static void shards_tile_the_model_with_the_same_leaves_for_any_rank_count(void *
     }
 }
 
+static void experts_and_groups_are_held_once(void **state) {
+    (void)state;
+    for (int seed = 0; seed < 1000; seed++) {
+        const ModelConfig config = {
+            .heads = 8,
+            .kv_heads = 1,
+            .mixture = {1, 1 + random_below(seed, 0, 20), 1, 1 + random_below(seed, 1, 3000),
+                        random_below(seed, 2, 300)},
+            .recurrence = {1, 1 + random_below(seed, 3, 16)},
+        };
+        const int ranks = 1 + random_below(seed, 4, 8);
+        const bool deals = seed % 2;
+        Shard whole, shard;
+        Error err;
+        assert_ok(shard_plan(&whole, &config, 0, 1, false, &err), &err);
+        int routed = 0, shared = 0, groups = 0;
+        for (int rank = 0; rank < ranks; rank++) {
+            assert_ok(shard_plan(&shard, &config, rank, ranks, deals, &err), &err);
+            CHECK(shard.routed.leaf == whole.routed.leaf && shard.shared.leaf == whole.shared.leaf);
+            CHECK(shard.routed.own.count == 0 || shard.routed.own.first % shard.routed.leaf == 0);
+            CHECK(routed == (deals ? shard.experts.first * config.mixture.width
+                                   : shard.routed.own.first * config.mixture.experts));
+            CHECK(shard.shared.own.first == shared && shard.groups.first == groups);
+            routed += shard.experts.count * shard.routed.own.count;
+            shared += shard.shared.own.count;
+            groups += shard.groups.count;
+        }
+        CHECK(routed == config.mixture.experts * config.mixture.width);
+        CHECK(shared == config.mixture.shared_width && groups == config.recurrence.groups);
+    }
+}
+
 static void more_ranks_than_heads_or_columns_are_refused(void **state) {
     (void)state;
     ModelConfig config = {.heads = 9, .kv_heads = 3, .intermediate = 1536, .vocab = 100};
     Shard shard;
     Error err;
-    assert_refused(shard_plan(&shard, &config, 0, 10, &err), &err, CODE_INVALID_ARGUMENT,
+    assert_refused(shard_plan(&shard, &config, 0, 10, false, &err), &err, CODE_INVALID_ARGUMENT,
                    "9 query heads");
     config.intermediate = 4;
-    assert_refused(shard_plan(&shard, &config, 0, 5, &err), &err, CODE_INVALID_ARGUMENT,
+    assert_refused(shard_plan(&shard, &config, 0, 5, false, &err), &err, CODE_INVALID_ARGUMENT,
                    "an MLP of 4");
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(shards_tile_the_model_with_the_same_leaves_for_any_rank_count),
+        cmocka_unit_test(experts_and_groups_are_held_once),
         cmocka_unit_test(more_ranks_than_heads_or_columns_are_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

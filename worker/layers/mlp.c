@@ -20,22 +20,21 @@ static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
     backend->ops->project_add(backend, &output);
 }
 
-Sublayer *mlp_new(Trunk *trunk, int layer, MlpStyle style) {
+Sublayer *mlp_new(Trunk *trunk, Place place, MlpStyle style) {
     const int width = trunk->config->intermediate;
     const Range own = trunk->shard->intermediate;
 
     Mlp *self = NEW(Mlp);
     self->base.run = run;
-    self->norm = declare_norm(trunk, layer_module(layer, "post_attention_layernorm").text,
-                              trunk->config->hidden);
-    const ModuleName gate = layer_module(layer, style.fused ? "mlp.gate_up_proj" : "mlp.gate_proj");
-    const ModuleName up = style.fused ? gate : layer_module(layer, "mlp.up_proj");
+    self->norm = declare_place_norm(trunk, place);
+    const ModuleName gate = module_in(trunk, place, style.fused ? ".gate_up_proj" : ".gate_proj");
+    const ModuleName up = style.fused ? gate : module_in(trunk, place, ".up_proj");
     const int first_up = style.fused ? width : 0;
     self->gate = declare_input_linear(trunk, gate.text, first_up + width, own, style.bias);
     self->up = declare_input_linear(trunk, up.text, first_up + width,
                                     (Range){first_up + own.first, own.count}, style.bias);
-    self->down = declare_output_linear(trunk, layer_module(layer, "mlp.down_proj").text, width, own,
-                                       trunk->shard->mlp_leaf, style.bias);
+    self->down = declare_output_linear(trunk, module_in(trunk, place, ".down_proj").text, width,
+                                       own, trunk->shard->mlp_leaf, style.bias);
     need_activations(trunk, trunk->first, own.count);
     return &self->base;
 }

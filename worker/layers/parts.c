@@ -1,22 +1,34 @@
 #include "worker/layers/parts.h"
 
+#include <stdarg.h>
 #include <stdio.h>
 
-ModuleName layer_module(int layer, const char *part) {
+ModuleName module_in(const Trunk *trunk, Place place, const char *rest_format, ...) {
     ModuleName name;
-    snprintf(name.text, sizeof name.text, "model.layers.%d.%s", layer, part);
+    const int used = snprintf(name.text, sizeof name.text, "%slayers.%d.%s", trunk->root,
+                              place.layer, place.block);
+    va_list args;
+    va_start(args, rest_format);
+    vsnprintf(name.text + used, sizeof name.text - used, rest_format, args);
+    va_end(args);
     return name;
 }
 
-static const Entry *declare_vector(Trunk *trunk, const char *module, const char *kind, int size,
-                                   Range range) {
-    Entry *entry = registry_add(trunk->registry, CLASS_WEIGHT, range.count * sizeof(float), "%s.%s",
-                                module, kind);
-    entry->slice = (Slice){{1, {size}}, range};
+Entry *declare_vector(Trunk *trunk, const char *tensor, Shape shape, Range own) {
+    Entry *entry =
+        registry_add(trunk->registry, CLASS_WEIGHT, own.count * sizeof(float), "%s", tensor);
+    entry->slice = (Slice){shape, own};
     return entry;
 }
 
-static const Weight *declare_matrix(Trunk *trunk, const Module *module, Share share) {
+static Entry *declare_of(Trunk *trunk, const char *module, const char *kind, int size, Range own) {
+    char *tensor = xprintf("%s.%s", module, kind);
+    Entry *entry = declare_vector(trunk, tensor, (Shape){1, {size}}, own);
+    free(tensor);
+    return entry;
+}
+
+const Weight *declare_matrix(Trunk *trunk, const Module *module, Share share) {
     Format format;
     if (trunk->fault.code != CODE_OK || !format_find(&format, trunk->survey, module, &trunk->fault))
         return NULL;
@@ -27,7 +39,14 @@ static const Weight *declare_matrix(Trunk *trunk, const Module *module, Share sh
 }
 
 const Entry *declare_norm(Trunk *trunk, const char *module, int width) {
-    return declare_vector(trunk, module, "weight", width, (Range){0, width});
+    Entry *entry = declare_of(trunk, module, "weight", width, (Range){0, width});
+    entry->slice.form = trunk->norms_add_one ? VECTOR_PLUS_ONE : VECTOR_PLAIN;
+    return entry;
+}
+
+const Entry *declare_place_norm(Trunk *trunk, Place place) {
+    const Place norm = {place.layer, .block = place.norm};
+    return declare_norm(trunk, module_in(trunk, norm, "%s", "").text, trunk->config->hidden);
 }
 
 LinearPart declare_input_linear(Trunk *trunk, const char *module, int outputs, Range rows,
@@ -36,7 +55,7 @@ LinearPart declare_input_linear(Trunk *trunk, const char *module, int outputs, R
     LinearPart part = {0};
     part.matrix = declare_matrix(trunk, &(Module){module, outputs, hidden, USE_LINEAR, bias},
                                  (Share){rows, {0, hidden}, rows.count});
-    part.bias = bias ? declare_vector(trunk, module, "bias", outputs, rows) : NULL;
+    part.bias = bias ? declare_of(trunk, module, "bias", outputs, rows) : NULL;
     return part;
 }
 
@@ -46,7 +65,7 @@ LinearPart declare_output_linear(Trunk *trunk, const char *module, int inputs, R
     LinearPart part = {0};
     part.matrix = declare_matrix(trunk, &(Module){module, hidden, inputs, USE_LINEAR, bias},
                                  (Share){{0, hidden}, cols, hidden, leaf});
-    part.bias = bias ? declare_vector(trunk, module, "bias", hidden, (Range){0, hidden}) : NULL;
+    part.bias = bias ? declare_of(trunk, module, "bias", hidden, (Range){0, hidden}) : NULL;
     return part;
 }
 
@@ -63,10 +82,14 @@ void need_activations(const Trunk *trunk, Entry *buffer, int width) {
     buffer->bytes = MAX(buffer->bytes, bytes);
 }
 
+const float *floats_of(const Entry *entry) {
+    return entry ? entry->data : NULL;
+}
+
 Linear linear_of(LinearPart part) {
-    return (Linear){weight_matrix(part.matrix), part.bias ? part.bias->data : NULL};
+    return (Linear){weight_matrix(part.matrix), floats_of(part.bias)};
 }
 
 Norm norm_of(const Trunk *trunk, const Entry *weight) {
-    return (Norm){weight ? weight->data : NULL, trunk->config->norm_epsilon};
+    return (Norm){floats_of(weight), trunk->config->norm_epsilon};
 }

@@ -13,10 +13,17 @@ typedef struct {
     char text[128];
 } ModuleName;
 
-// "model.layers.LAYER.PART"
-ModuleName layer_module(int layer, const char *part);
+// "ROOTlayers.LAYER.BLOCK", and after it the rest, which begins with its own dot.
+ModuleName module_in(const Trunk *trunk, Place place, const char *rest_format, ...) PRINTF_LIKE(3);
+
+// Any tensor but a matrix, of which this rank keeps the values `own`.
+Entry *declare_vector(Trunk *trunk, const char *tensor, Shape shape, Range own);
 
 const Entry *declare_norm(Trunk *trunk, const char *module, int width);
+const Entry *declare_place_norm(Trunk *trunk, Place place);
+
+// NULL after a fault.
+const Weight *declare_matrix(Trunk *trunk, const Module *module, Share share);
 
 // From the residual to this rank's `rows` of `outputs`.
 LinearPart declare_input_linear(Trunk *trunk, const char *module, int outputs, Range rows,
@@ -32,5 +39,6 @@ const Weight *declare_vocab_matrix(Trunk *trunk, const char *module, ModuleUse u
 // Makes a shared buffer hold `width` activations for every row.
 void need_activations(const Trunk *trunk, Entry *buffer, int width);
 
+const float *floats_of(const Entry *entry); // of NULL: NULL
 Linear linear_of(LinearPart part);
 Norm norm_of(const Trunk *trunk, const Entry *weight); // of NULL: no norm

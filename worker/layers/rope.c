@@ -29,7 +29,8 @@ static bool rebuild(const Entry *entry, Backend *backend, Error *err) {
     enum { CHUNK = 8192 }; // positions built at a time
     const Trunk *trunk = entry->context;
     const RopeConfig *rope = &trunk->config->rope;
-    const int size = trunk->config->head_size, half = size / 2, length = trunk->limits->max_length;
+    const int size = trunk->config->head_size - trunk->config->unrotated, half = size / 2;
+    const int length = size > 0 ? trunk->limits->max_length : 0;
 
     float *frequencies = NEW_ARRAY(float, half);
     for (int i = 0; i < half; i++) {
@@ -60,7 +61,8 @@ static bool rebuild(const Entry *entry, Backend *backend, Error *err) {
 }
 
 const Entry *rope_declare(const Trunk *trunk) {
-    const size_t bytes = sizeof(float) * trunk->limits->max_length * trunk->config->head_size;
+    const int size = trunk->config->head_size - trunk->config->unrotated;
+    const size_t bytes = sizeof(float) * trunk->limits->max_length * size;
     Entry *entry = registry_add(trunk->registry, CLASS_DERIVED, bytes, "rope");
     entry->rebuild = rebuild;
     entry->context = trunk;

@@ -11,11 +11,15 @@ typedef struct {
     const Shard *shard;
     const Limits *limits;
     Registry *registry;
+    const char *root;      // of all names but the head's, such as "model."
+    bool norms_add_one;    // to the weights that the checkpoint has
     const Survey *survey;  // only while the model is being declared
     Error fault;           // the first, of that time
     VEC(Weight *) weights; // owned
     const Entry *residual; // float [max_rows][hidden]
     const Entry *rope;
+    int expert_layers;                   // declared so far
+    bool takes_kv_scales, has_kv_scales; // of the checkpoint
     // Activations between the operations of one sublayer. Each grows to its largest user's need.
     Entry *first, *second;
 } Trunk;
@@ -25,7 +29,14 @@ typedef struct Sublayer {
     void (*run)(const struct Sublayer *self, const Trunk *trunk, Backend *backend);
 } Sublayer;
 
-// Both declare the weights of `layer` under their Hugging Face names.
+// Where a sublayer's weights are, under "ROOTlayers.LAYER.".
+typedef struct {
+    int layer;
+    const char *norm;  // such as "input_layernorm"
+    const char *block; // such as "self_attn"
+} Place;
+
+// Each of these declares its weights under their Hugging Face names.
 
 typedef struct {
     bool input_bias, output_bias;
@@ -33,10 +44,26 @@ typedef struct {
     bool fused;      // the checkpoint has qkv_proj
 } AttentionStyle;
 
+Sublayer *attention_new(Trunk *trunk, Place place, AttentionStyle style);
+
 typedef struct {
     bool bias;
     bool fused; // the checkpoint has gate_up_proj
 } MlpStyle;
 
-Sublayer *attention_new(Trunk *trunk, int layer, AttentionStyle style);
-Sublayer *mlp_new(Trunk *trunk, int layer, MlpStyle style);
+Sublayer *mlp_new(Trunk *trunk, Place place, MlpStyle style);
+
+// Each name begins with its dot.
+typedef struct {
+    const char *gate, *up, *down; // an expert's matrices; no gate means squared ReLU
+    bool sigmoid;                 // the router's scores, which then come with a choice bias
+    const char *shared;           // the shared expert's name, if the config has one
+    const char *shared_gate;      // or NULL
+} ExpertsStyle;
+
+Sublayer *experts_new(Trunk *trunk, Place place, ExpertsStyle style);
+Sublayer *relu_mlp_new(Trunk *trunk, Place place);
+
+Sublayer *mamba_new(Trunk *trunk, Place place);
+// With `interleaved` the checkpoint has in_proj_qkvz and in_proj_ba, each group's rows together.
+Sublayer *delta_net_new(Trunk *trunk, Place place, bool interleaved);

@@ -1,30 +1,66 @@
 #include "worker/models/model.h"
 
-#include "worker/layers/parts.h"
+#include <stdio.h>
+
+#include "worker/layers/kv_cache.h"
 #include "worker/layers/rope.h"
 
-static void (*const builders[FAMILY_COUNT])(Model *, const ModelConfig *) = {
-    [FAMILY_LLAMA] = build_llama, [FAMILY_MISTRAL] = build_mistral, [FAMILY_PHI3] = build_phi3,
-    [FAMILY_QWEN2] = build_qwen2, [FAMILY_QWEN3] = build_qwen3,
+static const Recipe *const recipes[FAMILY_COUNT] = {
+    [FAMILY_LLAMA] = &llama_recipe,
+    [FAMILY_MISTRAL] = &mistral_recipe,
+    [FAMILY_PHI3] = &phi3_recipe,
+    [FAMILY_QWEN2] = &qwen2_recipe,
+    [FAMILY_QWEN3] = &qwen3_recipe,
+    [FAMILY_MIXTRAL] = &mixtral_recipe,
+    [FAMILY_QWEN3_MOE] = &qwen3_recipe,
+    [FAMILY_NEMOTRON_H] = &nemotron_h_recipe,
+    [FAMILY_QWEN3_NEXT] = &qwen3_next_recipe,
+    [FAMILY_QWEN3_5] = &qwen3_next_recipe,
+    [FAMILY_QWEN3_5_MOE] = &qwen3_next_recipe,
 };
 
+// The model takes the spelling of its checkpoint, whose ignore lists use that too.
+static void learn_names(Trunk *trunk, const Recipe *recipe) {
+    Names *names = &trunk->registry->names;
+    names->extras = recipe->extras;
+    trunk->norms_add_one = recipe->norms_add_one;
+    trunk->root = "model.";
+    for (const char *const *root = recipe->roots; root && *root; root++)
+        trunk->root = *root;
+    if (recipe->roots)
+        trunk->root = names_choose(names, trunk->survey->checkpoint, recipe->roots,
+                                   trunk->config->wrapped ? WRAPPED_ROOT : trunk->root);
+    kv_cache_learn_names(trunk);
+}
+
+static ModuleName rooted(const Trunk *trunk, const char *given, const char *usual) {
+    ModuleName name;
+    snprintf(name.text, sizeof name.text, "%s%s", trunk->root, given ? given : usual);
+    return name;
+}
+
 Model *model_new(const ModelConfig *config, const Shard *shard, const Limits *limits,
-                 Registry *registry, const Survey *survey, Error *err) {
+                 Registry *registry, const Survey *survey, bool fakes_kv, Error *err) {
     Model *model = NEW(Model);
     Trunk *trunk = &model->trunk;
-    *trunk = (Trunk){config, shard, limits, registry, survey};
+    *trunk = (Trunk){config, shard, limits, registry, .survey = survey};
+    trunk->takes_kv_scales = survey->checkpoint && (fakes_kv || limits->kv_type != KV_FLOATS);
+    const Recipe *recipe = recipes[config->family];
+    learn_names(trunk, recipe);
     trunk->residual = registry_add(registry, CLASS_SCRATCH,
                                    sizeof(float) * limits->max_rows * config->hidden, "residual");
     trunk->first = registry_add(registry, CLASS_SCRATCH, 0, "activations.0");
     trunk->second = registry_add(registry, CLASS_SCRATCH, 0, "activations.1");
     trunk->rope = rope_declare(trunk);
 
-    model->embedding = declare_vocab_matrix(trunk, "model.embed_tokens", USE_TABLE);
-    builders[config->family](model, config);
-    model->final_norm = declare_norm(trunk, "model.norm", config->hidden);
-    if (config->tied) {
+    model->embedding = declare_vocab_matrix(
+        trunk, rooted(trunk, recipe->embedding, "embed_tokens").text, USE_TABLE);
+    recipe->build(model, config);
+    model->final_norm =
+        declare_norm(trunk, rooted(trunk, recipe->final_norm, "norm").text, config->hidden);
+    if (config->tied && model->embedding) {
         model->head = model->embedding;
-        model->alias = (Alias){"lm_head.weight", "model.embed_tokens.weight"};
+        model->alias = (Alias){"lm_head.weight", model->embedding->planes[PLANE_CODES].entry->name};
     } else {
         model->head = declare_vocab_matrix(trunk, "lm_head", USE_HEAD);
     }
@@ -48,20 +84,25 @@ void model_free(Model *model) {
     for (size_t i = 0; i < model->trunk.weights.count; i++)
         weight_free(model->trunk.weights.items[i]);
     VEC_FREE(&model->trunk.weights);
+    taps_free(model->taps);
     free(model);
+}
+
+void model_add(Model *model, Sublayer *sublayer) {
+    VEC_PUSH(&model->sublayers, sublayer);
 }
 
 void model_add_dense_layers(Model *model, AttentionStyle attention, MlpStyle mlp) {
     for (int layer = 0; layer < model->trunk.config->layers; layer++) {
-        VEC_PUSH(&model->sublayers, attention_new(&model->trunk, layer, attention));
-        VEC_PUSH(&model->sublayers, mlp_new(&model->trunk, layer, mlp));
+        model_add(model, attention_new(&model->trunk, attention_place(layer), attention));
+        model_add(model, mlp_new(&model->trunk, mlp_place(layer), mlp));
     }
 }
 
 static void run_trunk(void *context) {
     const Model *model = context;
     const Trunk *trunk = &model->trunk;
-    Backend *backend = trunk->registry->backend;
+    Backend *backend = model->taps ? taps_backend(model->taps) : trunk->registry->backend;
     backend->ops->embed(backend,
                         &(EmbedOp){trunk->residual->data, weight_matrix(model->embedding)});
     for (size_t i = 0; i < model->sublayers.count; i++)

@@ -2,7 +2,7 @@
 // operations. A family only says which sublayers there are.
 #pragma once
 
-#include "worker/layers/sublayer.h"
+#include "worker/layers/taps.h"
 #include "worker/weights/loader.h"
 
 typedef struct {
@@ -12,22 +12,44 @@ typedef struct {
     const Entry *logits; // float [max_logit_rows][ranks * vocab_shard]
     VEC(Sublayer *) sublayers;
     Alias alias; // for the loader
+    Taps *taps;  // owned; or NULL
 } Model;
 
 // Declares every entry that the model needs. All arguments but the survey are borrowed for the
 // model's life. After a failure, the registry can only be cleared.
 Model *model_new(const ModelConfig *config, const Shard *shard, const Limits *limits,
-                 Registry *registry, const Survey *survey, Error *err);
+                 Registry *registry, const Survey *survey, bool fakes_kv, Error *err);
 void model_free(Model *model);
 
 // Issues the operations of one step, between begin_step and end_step.
 void model_run(Model *model, int pick_count);
 
-// For the families: adds attention and then an MLP, for each layer.
-void model_add_dense_layers(Model *model, AttentionStyle attention, MlpStyle mlp);
+// For the families.
 
-void build_llama(Model *model, const ModelConfig *config);
-void build_mistral(Model *model, const ModelConfig *config);
-void build_phi3(Model *model, const ModelConfig *config);
-void build_qwen2(Model *model, const ModelConfig *config);
-void build_qwen3(Model *model, const ModelConfig *config);
+#define WRAPPED_ROOT "model.language_model." // of the text part of a multimodal model
+
+// What sets a family's checkpoints apart. All but `build` may be left out.
+typedef struct {
+    void (*build)(Model *model, const ModelConfig *config); // adds the sublayers
+    const char *const *roots;  // Trunk.root's spellings, as Synonyms; the last is the usual one
+    const char *const *extras; // see Names
+    const char *embedding, *final_norm;
+    bool norms_add_one;
+} Recipe;
+
+extern const Recipe llama_recipe, mistral_recipe, mixtral_recipe, nemotron_h_recipe, phi3_recipe,
+    qwen2_recipe, qwen3_recipe, qwen3_next_recipe;
+
+// The usual places in a layer.
+static inline Place attention_place(int layer) {
+    return (Place){layer, "input_layernorm", "self_attn"};
+}
+
+static inline Place mlp_place(int layer) {
+    return (Place){layer, "post_attention_layernorm", "mlp"};
+}
+
+void model_add(Model *model, Sublayer *sublayer);
+
+// Adds attention and then an MLP, for each layer.
+void model_add_dense_layers(Model *model, AttentionStyle attention, MlpStyle mlp);

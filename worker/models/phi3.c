@@ -2,7 +2,9 @@
 // another.
 #include "worker/models/model.h"
 
-void build_phi3(Model *model, const ModelConfig *config) {
+static void build(Model *model, const ModelConfig *config) {
     (void)config;
     model_add_dense_layers(model, (AttentionStyle){.fused = true}, (MlpStyle){.fused = true});
 }
+
+const Recipe phi3_recipe = {build};

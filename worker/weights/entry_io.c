@@ -17,6 +17,61 @@ static bool clip(Patch *patch, Range rows, Range cols) {
     return true;
 }
 
+static bool check_scale(float scale, Error *err) {
+    return (isfinite(scale) && scale > 0) ||
+           FAIL(err, CODE_INVALID_ARGUMENT, "it has the scale %g, which is not finite and positive",
+                scale);
+}
+
+bool entry_check_vector(const Entry *entry, const Tensor *tensor, Error *err) {
+    Source source = {.reading = READ_FLOATS, .shape = entry->slice.whole, .type = DTYPE_COUNT};
+    const bool are_scales = entry->slice.form == VECTOR_SCALES;
+    size_t count;
+    shape_bytes(&count, &tensor->shape, DTYPE_U8);
+    if (are_scales && (count == 1 || count == (size_t)source.shape.sizes[0]))
+        source.shape = tensor->shape;
+    if (!source_check(&source, &(Encoding){0}, tensor, err))
+        return false;
+    for (size_t i = 0; are_scales && tensor->data && i < count; i++) {
+        float scale;
+        convert_floats(&scale, DTYPE_F32, (const char *)tensor->data + i * dtype_size(tensor->type),
+                       tensor->type, 1);
+        if (!check_scale(scale, err))
+            return FAIL_IN(err, "tensor %s", tensor->name);
+    }
+    return true;
+}
+
+// A patch of one row, on the host and in float32. The caller owns it.
+static float *fetch_floats(Backend *backend, const Patch *patch, Error *err) {
+    const size_t bytes = patch->cols * dtype_size(patch->type);
+    char *copy = patch->on_device ? xcalloc(bytes, 1) : NULL;
+    float *floats = NULL;
+    if (!copy || backend->ops->download(backend, copy, patch->data, bytes, err)) {
+        floats = NEW_ARRAY(float, patch->cols);
+        convert_floats(floats, DTYPE_F32, copy ? copy : patch->data, patch->type, patch->cols);
+    }
+    free(copy);
+    return floats;
+}
+
+// Every rank checks all of them, so that all agree.
+static bool store_scales(Backend *backend, const Entry *entry, const Patch *patch, bool is_single,
+                         Error *err) {
+    float *scales = fetch_floats(backend, patch, err);
+    bool ok = scales != NULL;
+    for (int i = 0; ok && i < patch->cols; i++)
+        ok = check_scale(scales[i], err);
+    for (int own = 0; ok && own < entry->slice.rows.count; own++) {
+        const int i = is_single ? 0 : entry->slice.rows.first + own - patch->col;
+        if (i >= 0 && i < patch->cols)
+            ok = backend->ops->upload(backend, (float *)entry->data + own, &scales[i],
+                                      sizeof(float), err);
+    }
+    free(scales);
+    return ok;
+}
+
 static bool store_vector(Backend *backend, const Entry *entry, const Values *values, Error *err) {
     Patch patch = {0,
                    1,
@@ -26,16 +81,20 @@ static bool store_vector(Backend *backend, const Entry *entry, const Values *val
                    values->type,
                    0,
                    values->on_device};
+    const VectorForm form = entry->slice.form;
+    if (form == VECTOR_SCALES)
+        return store_scales(backend, entry, &patch, values->is_single, err);
     if (!clip(&patch, (Range){0, 1}, entry->slice.rows))
         return true;
-    if (patch.on_device) {
+    if (patch.on_device && form == VECTOR_PLAIN) {
         const Matrix row = {entry->data, DTYPE_F32, 1, entry->slice.rows.count};
         return backend->ops->write_patch(backend, &row, &patch, err);
     }
-    float *floats = NEW_ARRAY(float, patch.cols);
-    convert_floats(floats, DTYPE_F32, patch.data, patch.type, patch.cols);
-    const bool ok = backend->ops->upload(backend, (float *)entry->data + patch.col, floats,
-                                         patch.cols * sizeof *floats, err);
+    float *floats = fetch_floats(backend, &patch, err);
+    for (int i = 0; floats && form == VECTOR_PLUS_ONE && i < patch.cols; i++)
+        floats[i] += 1;
+    const bool ok = floats && backend->ops->upload(backend, (float *)entry->data + patch.col,
+                                                   floats, patch.cols * sizeof *floats, err);
     free(floats);
     return ok;
 }

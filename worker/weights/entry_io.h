@@ -14,7 +14,11 @@ typedef struct {
     bool on_device; // see Patch
     // For a whole matrix whose rows are not end to end: the bytes from one to the next. Else 0.
     size_t stride;
+    bool is_single; // the tensor has just one value
 } Values;
+
+// Whether a tensor can fill an entry that is no matrix's. If it has its data, scales are checked.
+bool entry_check_vector(const Entry *entry, const Tensor *tensor, Error *err);
 
 // Casts and stores those of the values that are this rank's. The entry holds floats.
 bool entry_store(Backend *backend, const Entry *entry, const Values *values, Error *err);

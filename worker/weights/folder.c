@@ -33,19 +33,20 @@ static bool same_values(const Tensor *a, const Tensor *b, const Reporter *report
     return same;
 }
 
-static const Tensor *find_unwrapped(const Checkpoint *checkpoint, const char *name) {
+static const Tensor *find_tensor(const Loader *loader, const Checkpoint *checkpoint,
+                                 const char *name) {
     size_t count;
     const Tensor *tensors = checkpoint_tensors(checkpoint, &count);
     for (size_t i = 0; i < count; i++)
-        if (strcmp(tensor_name_unwrap(tensors[i].name).text, name) == 0)
+        if (strcmp(loader_respell(loader, tensors[i].name).text, name) == 0)
             return &tensors[i];
     return NULL;
 }
 
 // The alias, if the checkpoint has its original too.
 static const Tensor *find_duplicate(const Loader *loader, const Checkpoint *checkpoint) {
-    return loader->alias.name && find_unwrapped(checkpoint, loader->alias.original)
-               ? find_unwrapped(checkpoint, loader->alias.name)
+    return loader->alias.name && find_tensor(loader, checkpoint, loader->alias.original)
+               ? find_tensor(loader, checkpoint, loader->alias.name)
                : NULL;
 }
 
@@ -72,7 +73,7 @@ static Checkpoint *open_checked(uint64_t *fingerprint, const Loader *loader, con
     const Tensor *duplicate = find_duplicate(loader, checkpoint);
     if (loader_check(loader, tensors, count, true, err) &&
         (!duplicate ||
-         same_values(duplicate, find_unwrapped(checkpoint, loader->alias.original),
+         same_values(duplicate, find_tensor(loader, checkpoint, loader->alias.original),
                      &loader->reporter) ||
          loader_refuse_alias(loader, err))) {
         *fingerprint = fingerprint_of(tensors, count, &loader->reporter);

@@ -4,7 +4,7 @@
 #include "worker/weights/unpack.h"
 
 struct Arrival {
-    char *name;    // unwrapped
+    char *name;    // as the entries spell it
     Entry *entry;  // NULL for a tensor that is taken and ignored
     bool refused;  // it can never be written
     Tensor tensor; // as announced, with no data
@@ -16,42 +16,48 @@ struct Arrival {
     UT_hash_handle hh;
 };
 
+TensorName loader_respell(const Loader *loader, const char *name) {
+    return names_respell(&loader->registry->names, name);
+}
+
 static bool is_alias(const Loader *loader, const char *name) {
-    return loader->alias.name && strcmp(tensor_name_unwrap(name).text, loader->alias.name) == 0;
+    return loader->alias.name && strcmp(loader_respell(loader, name).text, loader->alias.name) == 0;
 }
 
 static Entry *entry_for(const Loader *loader, const char *name) {
-    const TensorName plain = tensor_name_unwrap(name);
+    const TensorName plain = loader_respell(loader, name);
     Entry *entry = registry_find(loader->registry,
                                  is_alias(loader, name) ? loader->alias.original : plain.text);
     return entry && entry_is_tensor(entry) ? entry : NULL;
 }
 
-// Old checkpoints carry rope tables, which are derived here from the config. Scales for attention
-// have no use while the KV cache is not quantized.
-static bool is_known_extra(const Tensor *tensor) {
-    static const char *const endings[] = {"k_scale",      "v_scale",      "q_scale",
-                                          "kv_scale",     "output_scale", "prob_output_scale",
-                                          "k_zero_point", "v_zero_point", "q_zero_point",
-                                          "k_bias",       "v_bias"};
-    for (size_t i = 0; strstr(tensor->name, ".self_attn.") && i < COUNT_OF(endings); i++)
+// Old checkpoints carry rope tables, which are derived here from the config. Of attention's scales
+// only a quantized cache's have a use, and it does without them.
+static bool is_known_extra(const Loader *loader, const Tensor *tensor) {
+    static const char *const endings[] = {"k_scale",       "v_scale",      "q_scale",
+                                          "kv_scale",      "output_scale", "prob_output_scale",
+                                          "k_zero_point",  "v_zero_point", "q_zero_point",
+                                          "k_bias",        "v_bias",       "k_global_scale",
+                                          "v_global_scale"};
+    const bool in_attention =
+        strstr(tensor->name, ".self_attn.") || strstr(tensor->name, ".mixer.");
+    for (size_t i = 0; in_attention && i < COUNT_OF(endings); i++)
         if (strcmp(strrchr(tensor->name, '.') + 1, endings[i]) == 0)
             return true;
-    return strstr(tensor->name, ".rotary_emb.") != NULL;
+    return strstr(tensor->name, ".rotary_emb.") ||
+           names_is_extra(&loader->registry->names, tensor->name);
 }
 
 static bool check_tensor(const Entry *entry, const Tensor *tensor, Error *err) {
-    const Source vector = {
-        .reading = READ_FLOATS, .shape = entry->slice.whole, .type = DTYPE_COUNT};
     const Intake *intake = entry->intake;
     return intake ? source_check(intake->source, &intake->weights[0]->matrix.encoding, tensor, err)
-                  : source_check(&vector, &(Encoding){0}, tensor, err);
+                  : entry_check_vector(entry, tensor, err);
 }
 
 // The entry of a tensor that a format has, but that fills nothing. If its values matter, they must
 // be at hand: in a stream, a fault in them would come too late.
 static const Entry *find_filler(const Loader *loader, const Tensor *tensor) {
-    const Entry *entry = registry_find(loader->registry, tensor_name_unwrap(tensor->name).text);
+    const Entry *entry = registry_find(loader->registry, loader_respell(loader, tensor->name).text);
     if (!entry || !entry->intake || source_fills(entry->intake->source))
         return NULL;
     return tensor->data || entry->intake->source->reading == READ_NOTHING ? entry : NULL;
@@ -62,7 +68,8 @@ static bool is_quantized(const Entry *entry) {
 }
 
 bool loader_takes_whole(const Loader *loader, const char *name) {
-    return is_quantized(entry_for(loader, name));
+    const Bundle *bundle = names_find_bundle(&loader->registry->names, name);
+    return is_quantized(entry_for(loader, bundle ? bundle->parts.items[0] : name));
 }
 
 static int by_text(const void *left, const void *right) {
@@ -83,20 +90,20 @@ static void list_lacking(NameList *lacking, const Loader *loader, const TensorNa
     }
 }
 
-bool loader_check(const Loader *loader, const Tensor *tensors, size_t count, bool whole,
-                  Error *err) {
+static bool check_list(const Loader *loader, const Tensor *tensors, size_t count, bool whole,
+                       Error *err) {
     NameList unread = {0}, lacking = {0}, repeated = {0};
     for (size_t i = 0; i < count; i++) {
         const Entry *entry = entry_for(loader, tensors[i].name);
         entry = entry ? entry : find_filler(loader, &tensors[i]);
         if (entry && !check_tensor(entry, &tensors[i], err))
             return false;
-        if (!entry && !is_known_extra(&tensors[i]))
+        if (!entry && !is_known_extra(loader, &tensors[i]))
             name_list_add(&unread, tensors[i].name);
     }
     TensorName *names = NEW_ARRAY(TensorName, count);
     for (size_t i = 0; i < count; i++)
-        names[i] = tensor_name_unwrap(tensors[i].name);
+        names[i] = loader_respell(loader, tensors[i].name);
     qsort(names, count, sizeof *names, by_text);
     for (size_t i = 1; i < count; i++)
         if (strcmp(names[i - 1].text, names[i].text) == 0)
@@ -121,32 +128,45 @@ bool loader_check(const Loader *loader, const Tensor *tensors, size_t count, boo
            FAIL(err, CODE_INVALID_ARGUMENT, "the %s has %s more than once", source, repeated_text);
 }
 
+bool loader_check(const Loader *loader, const Tensor *tensors, size_t count, bool whole,
+                  Error *err) {
+    Tensors parts = {0};
+    const bool ok = names_unbundle(&parts, &loader->registry->names, tensors, count, err) &&
+                    check_list(loader, parts.items, parts.count, whole, err);
+    VEC_FREE(&parts);
+    return ok;
+}
+
 static Arrival *find_arrival(const Loader *loader, const char *name) {
-    const TensorName plain = tensor_name_unwrap(name);
+    const TensorName plain = loader_respell(loader, name);
     Arrival *arrival;
     HASH_FIND_STR(loader->arrivals, plain.text, arrival);
     return arrival;
 }
 
 void loader_expect(Loader *loader, const Tensor *tensors, size_t count) {
-    for (const Tensor *tensor = tensors; tensor < tensors + count; tensor++) {
+    Tensors parts = {0};
+    Error ignored;
+    names_unbundle(&parts, &loader->registry->names, tensors, count, &ignored);
+    for (size_t i = 0; i < parts.count; i++) {
+        const Tensor *tensor = &parts.items[i];
         Entry *entry = entry_for(loader, tensor->name);
-        if (!entry && !is_known_extra(tensor) && !find_filler(loader, tensor))
+        if (!entry && !is_known_extra(loader, tensor) && !find_filler(loader, tensor))
             continue;
         Arrival *arrival = find_arrival(loader, tensor->name);
         if (!arrival) {
             arrival = NEW(Arrival);
-            *arrival =
-                (Arrival){.name = xstrdup(tensor_name_unwrap(tensor->name).text), .entry = entry};
+            *arrival = (Arrival){.name = xstrdup(loader_respell(loader, tensor->name).text),
+                                 .entry = entry};
             HASH_ADD_KEYPTR(hh, loader->arrivals, arrival->name, strlen(arrival->name), arrival);
         }
-        Error ignored;
         arrival->refused = entry && !check_tensor(entry, tensor, &ignored);
         arrival->tensor = *tensor;
         arrival->tensor.name = arrival->tensor.type_name = arrival->name;
         arrival->tensor.data = NULL;
         arrival->received = 0;
     }
+    VEC_FREE(&parts);
 }
 
 static bool is_complete(const Arrival *arrival) {
@@ -255,8 +275,9 @@ static bool write_piece(Loader *loader, Arrival *arrival, const Piece *piece, Er
     if (piece->offset == 0 && !begin_tensor(loader, arrival, err))
         return false;
     entry->saved = false;
-    const Values values = {piece->offset / size, piece->bytes / size, piece->data,
-                           arrival->tensor.type, piece->on_device,    piece->stride};
+    const Values values = {piece->offset / size,         piece->bytes / size, piece->data,
+                           arrival->tensor.type,         piece->on_device,    piece->stride,
+                           arrival->tensor.bytes == size};
     Backend *backend = loader->registry->backend;
     if (!(is_quantized(entry) ? gather(backend, arrival, piece, err)
                               : entry_store(backend, entry, &values, err)))
@@ -265,12 +286,45 @@ static bool write_piece(Loader *loader, Arrival *arrival, const Piece *piece, Er
     return !is_complete(arrival) || end_tensor(loader, arrival, err);
 }
 
+// Hands each part its share of the piece.
+static bool write_bundle(Loader *loader, const Bundle *bundle, const Piece *piece, Error *err) {
+    const Arrival *first = find_arrival(loader, bundle->parts.items[0]);
+    if (!first || first->refused)
+        return FAIL(err, CODE_INVALID_ARGUMENT, "the update has not announced it");
+    const size_t size = first->tensor.bytes, step = bundle->repeats ? 0 : size;
+    const size_t total = size + step * (bundle->parts.count - 1);
+    if (piece->offset > total || piece->bytes > total - piece->offset)
+        return FAIL(err, CODE_INVALID_ARGUMENT, "got %zu bytes at offset %zu, but it has only %zu",
+                    piece->bytes, piece->offset, total);
+    for (size_t i = 0; i < bundle->parts.count; i++) {
+        const size_t begin = MAX(i * step, piece->offset);
+        const size_t end = MIN(i * step + size, piece->offset + piece->bytes);
+        if (begin >= end)
+            continue;
+        const Piece share = {bundle->parts.items[i], begin - i * step, end - begin,
+                             (const char *)piece->data + (begin - piece->offset), piece->on_device};
+        if (!write_piece(loader, find_arrival(loader, share.name), &share, err))
+            return FAIL_IN(err, "its part %s", share.name);
+    }
+    return true;
+}
+
 bool loader_write(Loader *loader, const Piece *piece, Error *err) {
-    return write_piece(loader, find_arrival(loader, piece->name), piece, err) ||
+    const Bundle *bundle = names_find_bundle(&loader->registry->names, piece->name);
+    return (bundle ? write_bundle(loader, bundle, piece, err)
+                   : write_piece(loader, find_arrival(loader, piece->name), piece, err)) ||
            FAIL_IN(err, "tensor %.200s", piece->name);
 }
 
 void loader_rewind(Loader *loader) {
+    for (const Bundle *bundle = loader->registry->names.bundles; bundle; bundle = bundle->hh.next) {
+        const Arrival *last = find_arrival(loader, bundle->parts.items[bundle->parts.count - 1]);
+        for (size_t i = 0; last && !is_complete(last) && i < bundle->parts.count; i++) {
+            Arrival *part = find_arrival(loader, bundle->parts.items[i]);
+            if (part)
+                part->received = 0;
+        }
+    }
     for (Arrival *arrival = loader->arrivals; arrival; arrival = arrival->hh.next)
         if (!is_complete(arrival))
             arrival->received = 0;

@@ -36,6 +36,9 @@ typedef struct {
     size_t stride;  // see Values; usually 0
 } Piece;
 
+// A tensor's name as the entries spell it.
+TensorName loader_respell(const Loader *loader, const char *name);
+
 // Refuses tensors that are misshapen, repeated or read by nothing; and with `whole`, a list that
 // lacks a weight. Of tensors that have their data, it checks the scales too. It changes nothing.
 bool loader_check(const Loader *loader, const Tensor *tensors, size_t count, bool whole,

@@ -22,6 +22,7 @@ void registry_clear(Registry *registry) {
             registry->backend->ops->release(registry->backend, registry->regions[kind].base,
                                             registry->regions[kind].bytes);
     }
+    names_clear(&registry->names);
     Entry *entry = registry->entries;
     HASH_CLEAR(hh, registry->entries);
     while (entry) {
@@ -57,10 +58,12 @@ Entry *registry_find(const Registry *registry, const char *name) {
 
 size_t registry_bytes(const Registry *registry, EntryClass kind) {
     size_t bytes = 0;
+    bool any = false;
     for (const Entry *entry = registry->entries; entry; entry = entry->hh.next)
         if (entry->kind == kind)
-            bytes += ROUND_UP(entry->bytes, ENTRY_ALIGNMENT);
-    return ROUND_UP(bytes, registry->backend->page_bytes);
+            bytes += ROUND_UP(entry->bytes, ENTRY_ALIGNMENT), any = true;
+    // Entries that are all empty on this rank need addresses all the same.
+    return ROUND_UP(MAX(bytes, (size_t)any), registry->backend->page_bytes);
 }
 
 size_t registry_block_bytes(const Registry *registry) {
@@ -70,11 +73,18 @@ size_t registry_block_bytes(const Registry *registry) {
     return bytes;
 }
 
-void registry_size_cache(Registry *registry, size_t blocks) {
+size_t registry_record_bytes(const Registry *registry) {
+    size_t bytes = 0;
+    for (const Entry *entry = registry->entries; entry; entry = entry->hh.next)
+        bytes += entry->record_bytes;
+    return bytes;
+}
+
+void registry_size_cache(Registry *registry, size_t blocks, size_t records) {
     assert(!registry->regions[CLASS_CACHE].base);
     for (Entry *entry = registry->entries; entry; entry = entry->hh.next)
         if (entry->kind == CLASS_CACHE)
-            entry->bytes = blocks * entry->block_bytes;
+            entry->bytes = blocks * entry->block_bytes + records * entry->record_bytes;
 }
 
 static bool reserve(Registry *registry, EntryClass kind, Error *err) {

@@ -8,13 +8,14 @@
 #include "common/alloc.h"
 #include "common/checkpoint/tensor.h"
 #include "kernels/ops.h"
+#include "worker/weights/names.h"
 
 typedef enum {
     CLASS_WEIGHT,  // filled by the loader
     CLASS_SCALE,   // too; but no sleep drops it, and an update may lack it
     CLASS_DERIVED, // rebuilt from the config
     CLASS_SCRATCH, // holds nothing from one mapping to the next
-    CLASS_CACHE,   // KV blocks, whose contents the coordinator keeps track of
+    CLASS_CACHE,   // KV blocks and records of state, whose contents the coordinator keeps track of
     CLASS_COUNT,
 } EntryClass;
 
@@ -22,9 +23,17 @@ typedef struct {
     int first, count;
 } Range;
 
+typedef enum {
+    VECTOR_PLAIN,
+    VECTOR_PLUS_ONE, // a norm's weights, which the checkpoint has less 1
+    VECTOR_SCALES,   // positive; the checkpoint may have one for all
+} VectorForm;
+
+// Any tensor but a matrix is a vector, whatever its shape.
 typedef struct {
     Shape whole; // of the checkpoint's tensor
-    Range rows;  // of a vector: those that this rank holds, in float32
+    Range rows;  // of a vector: the values that this rank holds, in float32
+    VectorForm form;
 } Slice;
 
 typedef struct Intake Intake;
@@ -34,12 +43,13 @@ struct Entry {
     char *name; // a weight's is its tensor's
     EntryClass kind;
     size_t bytes;
-    size_t block_bytes; // of a cache entry, which has this many for each block of the pool
-    void *data;         // NULL until the region is first mapped, and fixed from then on
-    bool valid;         // its contents are right, on the device or else in the host's copy
-    bool saved;         // the host's copy of its region has its latest bytes
-    Slice slice;        // of a weight or scale
-    Intake *intake;     // owned; of a matrix's tensor, also of one that fills nothing. See weight.h
+    size_t block_bytes;  // of a cache entry, which has this many for each block of the pool
+    size_t record_bytes; // likewise, for each record of recurrent state
+    void *data;          // NULL until the region is first mapped, and fixed from then on
+    bool valid;          // its contents are right, on the device or else in the host's copy
+    bool saved;          // the host's copy of its region has its latest bytes
+    Slice slice;         // of a weight or scale
+    Intake *intake; // owned; of a matrix's tensor, also of one that fills nothing. See weight.h
     // If set, this is called after each mapping to make the entry valid.
     bool (*rebuild)(const Entry *entry, Backend *backend, Error *err);
     const void *context; // for rebuild; borrowed
@@ -59,6 +69,7 @@ typedef struct {
     size_t invalid;   // entries that are not valid
     bool poison;      // fill newly mapped memory with NaN
     Region regions[CLASS_COUNT];
+    Names names;
 } Registry;
 
 void registry_init(Registry *registry, Backend *backend);
@@ -72,9 +83,10 @@ Entry *registry_find(const Registry *registry, const char *name);
 // What a class's region takes, or would take, on the device.
 size_t registry_bytes(const Registry *registry, EntryClass kind);
 
-// What one more block costs across all cache entries; and giving each of them `blocks`.
+// What one more block or record costs across all cache entries; and giving each of them that many.
 size_t registry_block_bytes(const Registry *registry);
-void registry_size_cache(Registry *registry, size_t blocks);
+size_t registry_record_bytes(const Registry *registry);
+void registry_size_cache(Registry *registry, size_t blocks, size_t records);
 
 // Backs a class with memory. Saved entries get their bytes back, and the rest are then valid
 // unless they await the loader. Unmapping makes all but saved entries invalid. Both calls may be

@@ -1,0 +1,14 @@
+// What the files that read config.json share.
+#pragma once
+
+#include "common/checkpoint/config.h"
+#include "common/checkpoint/fields.h"
+
+// Far above any real model, and low enough that products of two sizes stay in range.
+enum { MAX_WIDTH = 1 << 20, MAX_LAYERS = 4096, MAX_HEADS = 1024, MAX_LENGTH = 1 << 26 };
+
+// The count and kinds of layers, and the sizes of their feed-forward and recurrent blocks.
+void config_read_layers(ModelConfig *config, Fields *file);
+
+// `share` is the family's part of a head that rotates. Only one below 1 may be overridden.
+void config_read_rope(ModelConfig *config, Fields *file, double share, double theta);
