@@ -168,6 +168,7 @@ void gpu_tap_cache(Backend *backend, const CacheTapOp *op);
 // layers.c
 size_t gpu_scratch_bytes(const Gpu *gpu);
 void gpu_multiply(Gpu *gpu, Product product);
+void gpu_sum_over_ranks(Gpu *gpu, float *values, size_t count); // may use the scratch
 void gpu_embed(Backend *backend, const EmbedOp *op);
 void gpu_attention_input(Backend *backend, const AttentionInputOp *op);
 void gpu_attention(Backend *backend, const AttentionOp *op);

@@ -241,7 +241,7 @@ void gpu_gated_input(Backend *backend, const GatedInputOp *op) {
         launch_activate(&gpu->queue, &activation);
 }
 
-static void sum_over_ranks(Gpu *gpu, float *values, size_t count) {
+void gpu_sum_over_ranks(Gpu *gpu, float *values, size_t count) {
     const Collective *collective = gpu->limits.collective;
     if (!sums_integers(gpu)) {
         collective->sum(collective, values, count, DTYPE_F32);
@@ -304,7 +304,7 @@ void gpu_project_add(Backend *backend, const ProjectAddOp *op) {
     if (bias)
         launch_bias(queue, &(BiasArgs){op->residual, bias, gpu->rows, matrix->rows});
     if (gpu->limits.collective->ranks > 1)
-        sum_over_ranks(gpu, op->residual, values);
+        gpu_sum_over_ranks(gpu, op->residual, values);
 }
 
 void gpu_head(Backend *backend, const HeadOp *op) {

@@ -49,6 +49,31 @@ struct ChunkShape {
     int zeros_at[QUARTERS];                   // of a strip's first row
 };
 
+static inline ChunkShape shape_chunk(const Packed &matrix) {
+    const Encoding &encoding = matrix.encoding;
+    ChunkShape shape = {{encoding.codes, encoding.bits, 4, 0, encoding.factors}};
+    if (matrix.scattered) {
+        shape.form.sides = SCATTERED;
+        shape.side_bytes = CHUNK_WIDTH * sizeof(int32_t) / 2;
+        return shape;
+    }
+    for (int plane = PLANE_SCALES; plane < LAID_OUT_PLANES; plane++) {
+        const Side &side = matrix.sides[plane];
+        shape.side_at[plane] = shape.side_bytes;
+        if (!side.size)
+            continue;
+        shape.side_bytes += side_chunk_bytes(&side);
+        shape.further[plane] = side.width == 16 ? interleaved(STRIP_ROWS * side.size) : 0;
+        shape.form.sides |= 1U << plane;
+        if (plane != PLANE_ZEROS)
+            shape.form.steps = MIN(shape.form.steps, side.width / 16);
+    }
+    for (int i = 0; i < QUARTERS; i++)
+        shape.zeros_at[i] = interleaved(shape.side_at[PLANE_ZEROS] +
+                                        (i * 32 >> matrix.sides[PLANE_ZEROS].shift) * STRIP_ROWS);
+    return shape;
+}
+
 // A lane's row of the first strip, in the lane's own quarter of a chunk.
 struct SidePlaces {
     int at[LAID_OUT_PLANES];

@@ -450,31 +450,6 @@ static __global__ void __launch_bounds__(THREADS, EIGHTS == 4 ? 1 : 2)
 
 // ---- The launch
 
-static ChunkShape shape_chunk(const Packed &matrix) {
-    const Encoding &encoding = matrix.encoding;
-    ChunkShape shape = {{encoding.codes, encoding.bits, 4, 0, encoding.factors}};
-    if (matrix.scattered) {
-        shape.form.sides = SCATTERED;
-        shape.side_bytes = CHUNK_WIDTH * sizeof(int32_t) / 2;
-        return shape;
-    }
-    for (int plane = PLANE_SCALES; plane < LAID_OUT_PLANES; plane++) {
-        const Side &side = matrix.sides[plane];
-        shape.side_at[plane] = shape.side_bytes;
-        if (!side.size)
-            continue;
-        shape.side_bytes += side_chunk_bytes(&side);
-        shape.further[plane] = side.width == 16 ? interleaved(STRIP_ROWS * side.size) : 0;
-        shape.form.sides |= 1U << plane;
-        if (plane != PLANE_ZEROS)
-            shape.form.steps = MIN(shape.form.steps, side.width / 16);
-    }
-    for (int i = 0; i < QUARTERS; i++)
-        shape.zeros_at[i] = interleaved(shape.side_at[PLANE_ZEROS] +
-                                        (i * 32 >> matrix.sides[PLANE_ZEROS].shift) * STRIP_ROWS);
-    return shape;
-}
-
 static int fixed_form_for(const Form &form) {
     const auto is = [&](const Form &fixed) { return memcmp(&fixed, &form, sizeof form) == 0; };
 #define FIND_FIXED(number, ...)                                                                    \

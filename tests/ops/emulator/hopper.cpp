@@ -26,6 +26,8 @@ struct Mbarrier {
     int bytes = 0; // expected, and not yet come
     uint32_t phase = 0;
     std::vector<BulkCopy> copies;
+    std::vector<SmallCopy> small_copies;
+    int late_arrivals = 0; // that follow those
 };
 
 struct Started {
@@ -77,6 +79,15 @@ void land_copies(Mbarrier &barrier) {
         memcpy(proxy() + copy.to, copy.from, copy.bytes);
         barrier.bytes -= copy.bytes;
     }
+    for (const SmallCopy &copy : barrier.small_copies) {
+        if (copy.from)
+            memcpy(copy.to, copy.from, 16);
+        else
+            memset(copy.to, 0, 16);
+    }
+    barrier.pending -= barrier.late_arrivals;
+    barrier.late_arrivals = 0;
+    barrier.small_copies.clear();
     barrier.copies.clear();
     end_phase_if_complete(barrier);
 }
@@ -168,7 +179,7 @@ void retire(Lane &lane, size_t done) {
 } // namespace
 
 void init_barrier(uint32_t barrier, int arrivals) {
-    REQUIRE(barrier % 8 == 0 && shared_offset(barrier, 8) < hopper_shared_bytes(), "a bad barrier");
+    REQUIRE(shared_offset(barrier, 8) % 8 == 0, "a bad barrier");
     units.barriers[barrier] = {arrivals, arrivals};
 }
 
@@ -180,10 +191,17 @@ void arrive_expecting(uint32_t address, int bytes) {
     end_phase_if_complete(barrier);
 }
 
+void arrive_after_copies(uint32_t address) {
+    Mbarrier &barrier = mbarrier_at(address);
+    REQUIRE(barrier.pending > barrier.late_arrivals, "one arrival too many");
+    hand_over_copies(barrier.small_copies);
+    barrier.late_arrivals++;
+}
+
 void wait_for_phase(uint32_t address, uint32_t parity) {
     Mbarrier &barrier = mbarrier_at(address);
     wait_as_warp([&barrier, parity] {
-        if (barrier.phase % 2 == parity && !barrier.copies.empty())
+        if (barrier.phase % 2 == parity && (!barrier.copies.empty() || barrier.late_arrivals > 0))
             land_copies(barrier);
         return barrier.phase % 2 != parity;
     });
@@ -235,10 +253,11 @@ void wait_for_products(int pending) {
 }
 
 void end_hopper_block() {
-    if (units.proxy.empty())
+    if (units.proxy.empty() && units.barriers.empty())
         return;
     for (const auto &[address, barrier] : units.barriers)
-        REQUIRE(barrier.copies.empty(), "a block ended with bulk copies under way");
+        REQUIRE(barrier.copies.empty() && barrier.late_arrivals == 0,
+                "a block ended with copies under way");
     for (const auto &lanes : units.warps)
         REQUIRE(lanes->products.empty(), "a block ended with products under way");
     units.barriers.clear();

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #include <functional>
+#include <vector>
 
 #include "common/number.h"
 
@@ -26,8 +27,15 @@ struct Wgmma {
     uint64_t a_descriptor, b_descriptor;
 };
 
+// One of cp.async's, with no source for zeros.
+struct SmallCopy {
+    char *to;
+    const void *from;
+};
+
 void init_barrier(uint32_t barrier, int arrivals);
 void arrive_expecting(uint32_t barrier, int bytes);
+void arrive_after_copies(uint32_t barrier);
 void wait_for_phase(uint32_t barrier, uint32_t parity);
 void copy_bulk(uint32_t shared, const void *global, int bytes, uint32_t barrier);
 void publish_to_async();
@@ -40,6 +48,7 @@ void end_hopper_block();
 // simt.cpp
 size_t hopper_shared_bytes();                         // aborts on any other GPU
 size_t shared_offset(uint32_t address, size_t bytes); // aborts if out of bounds
+void hand_over_copies(std::vector<SmallCopy> &to);    // all of the thread's
 
 // Once all lanes have called this, the scheduler asks one lane's condition until it is true.
 void wait_as_warp(const std::function<bool()> &condition);

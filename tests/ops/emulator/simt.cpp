@@ -388,6 +388,12 @@ void copy_async(uint32_t shared, const void *global, bool wanted) {
     self().copies.push_back({to, wanted ? global : nullptr, self().groups});
 }
 
+void hand_over_copies(std::vector<SmallCopy> &to) {
+    for (const Copy &copy : self().copies)
+        to.push_back({copy.to, copy.from});
+    self().copies.clear();
+}
+
 void commit_copies() {
     self().groups++;
 }

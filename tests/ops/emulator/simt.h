@@ -4,6 +4,7 @@
 #define ROUSE_PTX_CUH
 #define ROUSE_PTX_HOPPER_CUH
 #define ROUSE_PTX_PAIRS_CUH
+#define ROUSE_PTX_TILES_CUH
 
 #include <math.h>
 #include <string.h>
@@ -231,6 +232,30 @@ DEVICE uint32_t mask_onto(uint32_t bits, uint32_t mask, uint32_t base) {
         out |= (uint32_t)(picks & 8 ? (byte >> 7) * 255 : byte) << i * 8;
     }
     return out;
+}
+
+// As in experts/ptx_tiles.cuh.
+
+using emulator::arrive_after_copies;
+
+DEVICE void await_phase(uint32_t barrier, uint32_t parity) {
+    emulator::wait_for_phase(barrier, parity);
+}
+
+DEVICE void copy_ahead(uint32_t shared, const void *global, bool wanted) {
+    copy_async(shared, global, wanted);
+}
+
+DEVICE uint32_t largest_in_warp(uint32_t value) {
+    for (int distance = 1; distance < 32; distance *= 2)
+        value = max(value, __shfl_xor_sync(~0U, value, distance));
+    return value;
+}
+
+template <DType TYPE, int FIRST, int N, int ALL>
+DEVICE void tile_product(float (&d)[ALL][4], const uint32_t (&a)[4], uint64_t b) {
+    static_assert(N % 4 == 0 && N <= 16 && FIRST + N <= ALL);
+    emulator::start_product({TYPE, 8 * N, true, false, d[FIRST], a, 0, b});
 }
 
 // And as in ptx_hopper.cuh.
