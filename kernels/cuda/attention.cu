@@ -1,14 +1,18 @@
 // Paged causal attention with mma.sync, for any GPU and head size, over the pieces of tiling.h.
 // One kernel serves prefill and decoding, at two widths, so that both round alike.
+//
+// The codes of a quantized cache land in the ring, where the warp that copied them expands them.
 #include "kernels/cuda/softmax.cuh"
 
 namespace {
 
 constexpr int STAGES = 3; // keys and values go through one ring in turns
 
-template <DType TYPE_, int SIZE_, TileKind KIND>
+template <DType TYPE_, int SIZE_, TileKind KIND_, bool CODED_>
 struct Shape {
     static constexpr DType TYPE = TYPE_;
+    static constexpr TileKind KIND = KIND_;
+    static constexpr bool CODED = CODED_;
     static constexpr int SIZE = SIZE_, KEYS = CHUNK_KEYS(SIZE), ROWS = TILE_ROWS(KIND, SIZE);
     static constexpr int THREADS = KIND == TILE_NARROW ? WARP : 4 * WARP;
     static constexpr int BANDS = ROWS / 16 / (THREADS / WARP); // of 16 rows, in each warp
@@ -22,7 +26,7 @@ struct Shape {
         uint8_t tokens[ROWS]; // counted from the tile's first
         // What is needed only now and then is kept out of the registers.
         Keys keys;
-        int first_position;
+        int first_position, kv_head;
         int record; // of the first row and this KV head, or -1 if the tile is not split
     };
 };
@@ -55,17 +59,84 @@ DEVICE void copy_chunk(uint32_t stage, const AttentionArgs &args, const Keys &ke
                    ALL_SEEN || ahead + swizzled_row(i * S::VECTORS, S::SIZE) < seen);
 }
 
+// Calls do_part(its first key within the chunk) for each part that is this warp's.
+template <typename S, typename Do>
+DEVICE void each_part(Do do_part) {
+#pragma unroll 1
+    for (int key = threadIdx.x / WARP * 16; key < S::KEYS; key += S::THREADS / WARP * 16)
+        do_part(key);
+}
+
+template <typename S>
+DEVICE void copy_codes(uint32_t stage, const AttentionArgs &args, const Keys &keys, int first) {
+    each_part<S>([&](int key) {
+        const uint16_t *from = sixteen_keys<S>(args, keys, first + key, false);
+        const uint32_t to = stage + key * S::ROW_BYTES + landing_offset(args.kv_type, S::SIZE);
+        const bool seen = first + key < keys.end && first + key + 16 > keys.begin;
+#pragma unroll 1
+        for (int i = threadIdx.x % WARP; i < 2 * cache_stride<S>(args); i += WARP)
+            copy_async(to + i * 16, from + i * 8, seen);
+    });
+}
+
 // Starts to copy a chunk's keys or values, if it is `wanted`. It commits a group either way.
 template <typename S>
 DEVICE void fetch(uint32_t stage, const AttentionArgs &args, Keys keys, int chunk, bool values,
                   bool wanted) {
     const int first = chunk * S::KEYS;
-    keys.cache += (values ? S::SIZE << args.slots.block_shift : 0) + threadIdx.x * 8;
-    if (wanted && first >= keys.begin && first + S::KEYS <= keys.end)
+    keys.cache += values ? cache_stride<S>(args) << args.slots.block_shift : 0;
+    keys.cache += S::CODED ? 0 : threadIdx.x * 8;
+    if (wanted && S::CODED)
+        copy_codes<S>(stage, args, keys, first);
+    else if (wanted && first >= keys.begin && first + S::KEYS <= keys.end)
         copy_chunk<S, true>(stage, args, keys, first);
     else if (wanted)
         copy_chunk<S, false>(stage, args, keys, first);
     commit_copies();
+}
+
+// Waits for the older of the two stages that are on their way.
+template <typename S>
+DEVICE void receive(uint32_t stage, const AttentionArgs &args, const Keys &keys, int chunk) {
+    wait_for_copies<1>();
+    if constexpr (S::CODED) {
+        __syncwarp();
+        each_part<S>([&](int key) {
+            const int first = chunk * S::KEYS + key;
+            expand_part<S::TYPE, S::SIZE>(shared_pointer(stage) + key * S::ROW_BYTES, args.kv_type,
+                                          keys.begin - first, keys.end - first);
+        });
+    }
+    __syncthreads();
+}
+
+// Shared memory has no room for these operands, so they come straight from the L1 cache. In both, a
+// lane has four neighbouring channels.
+template <typename S>
+DEVICE void add_bias_scores(float (&scores)[S::BANDS][S::KEYS / 8][4], const AttentionArgs &args,
+                            const typename S::Shared &shared, int first_key) {
+    const Keys &keys = shared.keys;
+#pragma unroll 1
+    for (int channel = threadIdx.x % 4 * 4; channel < args.rotated; channel += 16) {
+        uint32_t query[S::BANDS][4];
+#pragma unroll
+        for (int r = 0; r < S::BANDS * 2; r++) {
+            const int head = shared.heads[row_of<S>(r)];
+            const uint16_t *from = args.bias_queries + (size_t)max(head, 0) * S::SIZE + channel;
+            const uint2 four = head < 0 ? uint2{0, 0} : *(const uint2 *)from;
+            query[r / 2][r % 2] = four.x;
+            query[r / 2][2 + r % 2] = four.y;
+        }
+        const float4 base = rope_of(args, keys, base_key(args, keys), channel);
+#pragma unroll
+        for (int n = 0; n < S::KEYS / 8; n++) {
+            const int key = first_key + n * 8 + threadIdx.x % WARP / 4;
+            const uint2 drift = drift_of(rope_of(args, keys, key, channel), base);
+#pragma unroll
+            for (int band = 0; band < S::BANDS; band++)
+                mma<DTYPE_F16>(scores[band][n], query[band], drift.x, drift.y);
+        }
+    }
 }
 
 template <typename S>
@@ -129,15 +200,15 @@ DEVICE void fold_record(Running<S> &rows, int r, const float *record) {
 
 // Goes through the warp's own rows of shared memory, so as to store whole vectors.
 template <typename S>
-DEVICE void store_outputs(uint16_t *output, const Running<S> &rows, typename S::Shared &shared) {
+DEVICE void store_outputs(const AttentionArgs &args, Running<S> &rows, typename S::Shared &shared) {
 #pragma unroll
     for (int r = 0; r < S::BANDS * 2; r++) {
-        const float scale = 1 / rows.sum[r];
+        finish_row<S>(args, rows, r, shared.heads[row_of<S>(r)], shared.kv_head);
 #pragma unroll
         for (int n = 0; n < S::SIZE / 8; n++) {
             const float(&sums)[4] = rows.output[r / 2][n];
             ((uint32_t *)&shared.queries[swizzled(row_of<S>(r), n, S::SIZE)])[threadIdx.x % 4] =
-                pack(S::TYPE, sums[r % 2 * 2] * scale, sums[r % 2 * 2 + 1] * scale);
+                pack(S::TYPE, sums[r % 2 * 2], sums[r % 2 * 2 + 1]);
         }
     }
     __syncwarp();
@@ -146,7 +217,7 @@ DEVICE void store_outputs(uint16_t *output, const Running<S> &rows, typename S::
         const unsigned i = first + threadIdx.x % WARP;
         const int row = threadIdx.x / WARP * S::BANDS * 16 + i / S::VECTORS;
         if (shared.heads[row] >= 0)
-            ((uint4 *)output)[(size_t)shared.heads[row] * S::VECTORS + i % S::VECTORS] =
+            ((uint4 *)args.output)[(size_t)shared.heads[row] * S::VECTORS + i % S::VECTORS] =
                 shared.queries[swizzled(row, i % S::VECTORS, S::SIZE)];
     }
 }
@@ -163,7 +234,8 @@ DEVICE void describe(typename S::Shared &shared, const AttentionArgs &args, cons
     }
     if (threadIdx.x == 0) {
         shared.first_position = first_position;
-        shared.keys = keys_of(args, piece, kv_head);
+        shared.kv_head = kv_head;
+        shared.keys = keys_of(args, piece, kv_head, cache_stride<S>(args));
         shared.record = piece.shares > 1 ? piece.record * heads.kv + kv_head : -1;
     }
 }
@@ -179,7 +251,7 @@ DEVICE void attend(const AttentionArgs &args, const Piece &piece, int kv_head) {
     const Chunks chunks = chunks_of<S>(args, piece, keys);
     const int end = chunks.end;
     int chunk = chunks.begin;
-    if (S::THREADS == WARP && chunk < end) {
+    if (S::THREADS == WARP && !S::CODED && chunk < end) {
 #pragma unroll
         for (int first = 0; first < S::KEYS * S::SIZE / 64; first += WARP) {
             const int line = first + threadIdx.x; // of 128 bytes
@@ -217,12 +289,13 @@ DEVICE void attend(const AttentionArgs &args, const Piece &piece, int kv_head) {
 
         const int stop = args.deterministic ? min(end, (chunk / SEGMENT + 1) * SEGMENT) : end;
         for (; chunk < stop; chunk++) {
-            wait_for_copies<1>();
-            __syncthreads();
+            receive<S>(stage, args, keys, chunk);
             fetch<S>(next(next(stage)), args, keys, chunk + 1, false, chunk + 1 < end);
             float scores[S::BANDS][S::KEYS / 8][4] = {};
             score<S>(scores, queries, stage);
             const int first_key = chunk * S::KEYS;
+            if (S::CODED && args.bias_queries)
+                add_bias_scores<S>(scores, args, shared, first_key);
             if (first_key + S::KEYS - 1 > shared.first_position ||
                 first_key < keys.end - args.window) {
                 const int age = shared.first_position - first_key;
@@ -238,8 +311,7 @@ DEVICE void attend(const AttentionArgs &args, const Piece &piece, int kv_head) {
                 scale_row<S>(rows, r, shrink);
             }
 
-            wait_for_copies<1>();
-            __syncthreads();
+            receive<S>(next(stage), args, keys, chunk);
             fetch<S>(stage, args, keys, chunk + 1, true, chunk + 1 < end);
             add_values<S>(rows, weights, next(stage));
             stage = next(next(stage));
@@ -263,7 +335,7 @@ DEVICE void attend(const AttentionArgs &args, const Piece &piece, int kv_head) {
     wait_for_copies<0>();
     __syncthreads();
     if (shared.record < 0) {
-        store_outputs<S>(args.output, rows, shared);
+        store_outputs<S>(args, rows, shared);
     } else {
 #pragma unroll
         for (int r = 0; r < S::BANDS * 2; r++) {
@@ -275,19 +347,20 @@ DEVICE void attend(const AttentionArgs &args, const Piece &piece, int kv_head) {
     __syncthreads();
 }
 
-template <DType TYPE, int SIZE, TileKind KIND>
-static __global__ void __launch_bounds__(KIND == TILE_NARROW ? WARP : 4 * WARP, 2)
-    attend_pieces(const AttentionArgs args) {
+template <typename S>
+static __global__ void __launch_bounds__(S::THREADS, 2) attend_pieces(const AttentionArgs args) {
     const int kv = args.heads.kv;
-    for (int i = blockIdx.x; i < args.tiling->piece_counts[KIND] * kv; i += gridDim.x)
-        attend<Shape<TYPE, SIZE, KIND>>(args, args.tiling->pieces[KIND][i / kv], i % kv);
+    for (int i = blockIdx.x; i < args.tiling->piece_counts[S::KIND] * kv; i += gridDim.x)
+        attend<S>(args, args.tiling->pieces[S::KIND][i / kv], i % kv);
 }
 
 template <DType TYPE, int SIZE, TileKind KIND>
 static void launch_shape(Queue *queue, const AttentionArgs &args, int blocks) {
-    using S = Shape<TYPE, SIZE, KIND>;
-    launch(queue, attend_pieces<TYPE, SIZE, KIND>, {blocks, S::THREADS, sizeof(typename S::Shared)},
-           args);
+    using S = Shape<TYPE, SIZE, KIND, false>;
+    launch(queue,
+           args.kv_type == KV_FLOATS ? attend_pieces<S>
+                                     : attend_pieces<Shape<TYPE, SIZE, KIND, true>>,
+           {blocks, S::THREADS, sizeof(typename S::Shared)}, args);
 }
 
 template <DType TYPE, TileKind KIND>
@@ -335,7 +408,7 @@ static __global__ void __launch_bounds__(FLAT_THREADS, 2) merge_records(const At
         const float2 *record = (const float2 *)args.records +
                                ((size_t)merge.record * heads.kv + kv_head) * record_pairs;
         const int stride = merge.stride * heads.kv * record_pairs;
-        float largest = NO_SCORE, sum = 0, low = 0, high = 0;
+        Folded total;
         for (int first = 0; first < merge.shares; first += AT_ONCE) {
             float2 scales[AT_ONCE], outputs[AT_ONCE];
 #pragma unroll
@@ -345,17 +418,10 @@ static __global__ void __launch_bounds__(FLAT_THREADS, 2) merge_records(const At
                 outputs[k] = real ? record[(first + k) * stride + i % pairs] : float2{0, 0};
             }
 #pragma unroll
-            for (int k = 0; k < AT_ONCE; k++) {
-                const Fold by = fold_of(largest, scales[k].x);
-                largest = by.largest;
-                sum = fold(by, sum, scales[k].y);
-                low = fold(by, low, outputs[k].x);
-                high = fold(by, high, outputs[k].y);
-            }
+            for (int k = 0; k < AT_ONCE; k++)
+                fold_pair(total, scales[k], outputs[k]);
         }
-        const float scale = 1 / sum;
-        ((uint32_t *)args.output)[((size_t)merge.row * heads.query + head) * pairs + i % pairs] =
-            pack(args.type, low * scale, high * scale);
+        store_pair(args, merge.row * heads.query + head, kv_head, i % pairs, total);
     }
 }
 

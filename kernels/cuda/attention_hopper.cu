@@ -5,11 +5,14 @@
 //   the copier     draws the pieces, announces them, and streams their keys and values into a ring
 //   the gatherer   brings each piece's queries
 //   the workers    one warpgroup for decoding and two for prefill, of 64 rows each
+//   the expanders  for a quantized cache, one warpgroup that turns codes into 16-bit rows in place
 //
 // The cache is laid out as wgmma reads shared memory, so 16 keys are one plain copy. The ring runs
 // on from piece to piece, in the order of use: keys 0, keys 1, values 0, keys 2, values 1, ...
 // A worker weighs one chunk while the tensor cores add the values of the chunk before, and the two
 // warpgroups issue their products in turns, so that one's exponentials meet the other's products.
+//
+// If the keys lack their bias, a stage of the rope table's drifts follows each stage of keys.
 //
 // Both widths run the same instructions on a row, so that decoding and prefill round alike.
 #include "kernels/cuda/ptx_hopper.cuh"
@@ -20,6 +23,7 @@ namespace {
 constexpr int GROUP = 4 * WARP, GROUP_ROWS = 64;
 constexpr int MAX_STAGES = 8, TASKS = 3;
 constexpr int FEEDER_REGISTERS = 40; // of each thread in the copier's and gatherer's warpgroup
+constexpr int EXPANDER_REGISTERS = 56;
 
 // A piece for one KV head. One without rows ends the block.
 struct Task {
@@ -40,26 +44,35 @@ struct Cursor {
     uint32_t lap = 0;
 };
 
+struct KeyStages {
+    Cursor keys, drifts;
+};
+
 struct alignas(ATOM_BYTES) Control {
     Buffer stages[MAX_STAGES], announcements[TASKS], queries;
+    uint64_t landed[MAX_STAGES]; // the codes, which the expanders wait for
     Task tasks[TASKS];
 };
 
-template <DType TYPE_, int SIZE_, TileKind KIND_>
+template <DType TYPE_, int SIZE_, TileKind KIND_, bool CODED_, bool BIASED_>
 struct Shape {
     static constexpr DType TYPE = TYPE_;
     static constexpr TileKind KIND = KIND_;
+    static constexpr bool CODED = CODED_, BIASED = BIASED_;
     static constexpr int SIZE = SIZE_, KEYS = WARPGROUP_KEYS, ROWS = TILE_ROWS(KIND, SIZE);
     static constexpr int BANDS = 1, VECTORS = SIZE / 8, ROW_BYTES = SIZE * 2;
-    static constexpr int GROUPS = CEIL_DIV(ROWS, GROUP_ROWS), THREADS = (1 + GROUPS) * GROUP;
-    static constexpr int BLOCKS = WARPGROUP_BLOCKS(KIND);
-    static constexpr int WORKER_REGISTERS = GROUPS == 1 ? 216 : 232;
+    static constexpr int GROUPS = CEIL_DIV(ROWS, GROUP_ROWS),
+                         THREADS = (1 + GROUPS + CODED) * GROUP;
+    static constexpr int BLOCKS = WARPGROUP_BLOCKS(KIND, CODED);
+    static constexpr int WORKER_REGISTERS = GROUPS == 1 ? 216 : CODED ? 208 : 232;
 
     // Offsets in shared memory. Deterministic mode keeps the totals of the segments so far: a
     // narrow block in the rows of queries that it has no use for, a wide one in its last stages.
     static constexpr int STAGE_BYTES = KEYS * ROW_BYTES, TOTAL_BYTES = ROWS * SIZE * 4;
-    static constexpr int QUERIES = sizeof(Control);
-    static constexpr int RING = QUERIES + GROUPS * GROUP_ROWS * ROW_BYTES;
+    static constexpr int QUERY_BYTES = GROUPS * GROUP_ROWS * ROW_BYTES;
+    static constexpr int BIAS_QUERIES = sizeof(Control);
+    static constexpr int QUERIES = BIAS_QUERIES + BIASED * QUERY_BYTES,
+                         RING = QUERIES + QUERY_BYTES;
     static constexpr int ROOM = (228 << 10) / BLOCKS - 1024; // the driver takes 1 KiB a block
     static constexpr int STAGES = MIN(MAX_STAGES, (ROOM - RING) / STAGE_BYTES);
     static constexpr int BYTES = RING + STAGES * STAGE_BYTES;
@@ -69,7 +82,8 @@ struct Shape {
 
     static_assert(TOTALS >= QUERIES + ROWS * ROW_BYTES && STAGES_BESIDE_TOTALS >= 3);
     // A claim of more registers than the block was launched with would wait for ever.
-    static_assert((FEEDER_REGISTERS + GROUPS * WORKER_REGISTERS) * GROUP <=
+    static_assert((FEEDER_REGISTERS + CODED * EXPANDER_REGISTERS + GROUPS * WORKER_REGISTERS) *
+                      GROUP <=
                   65536 / BLOCKS / THREADS / 8 * 8 * THREADS);
 };
 
@@ -156,19 +170,47 @@ DEVICE void copy_chunk(const AttentionArgs &args, Cursor &ring, const Keys &keys
     }
 }
 
+// The same for codes. With `from` NULL it only hands the next stage to the expanders.
+template <typename S>
+DEVICE void copy_codes(const AttentionArgs &args, Cursor &ring, const Keys &keys, int chunk,
+                       const uint16_t *from, bool values) {
+    const int lane = threadIdx.x % WARP, first = chunk * S::KEYS + lane * 16;
+    const int stride = cache_stride<S>(args);
+    const bool seen = from && lane < S::KEYS / 16 && first < keys.end && first + 16 > keys.begin;
+    const int parts = __popc(__ballot_sync(ALL_LANES, seen));
+    const Cursor at = advance(ring, stage_count<S>(args));
+    const uint32_t landed = shared_address(&control().landed[at.index]);
+    wait_until_emptied(control().stages, at);
+    if (lane == 0)
+        arrive_expecting(landed, parts * 32 * stride);
+    __syncwarp();
+    if (seen)
+        copy_bulk(stage_address<S>(at) + lane * 16 * S::ROW_BYTES +
+                      landing_offset(args.kv_type, S::SIZE),
+                  from + (values ? stride << args.slots.block_shift : 0), 32 * stride, landed);
+}
+
 template <typename S>
 DEVICE void copy_task(const AttentionArgs &args, Cursor &ring, const Task &task) {
     const int lane = threadIdx.x % WARP % (S::KEYS / 16);
+    const auto copy = [&](int chunk, const uint16_t *from, bool values) {
+        if constexpr (S::CODED)
+            copy_codes<S>(args, ring, task.keys, chunk, from, values);
+        else
+            copy_chunk<S>(args, ring, task.keys, chunk, from, values);
+    };
     const uint16_t *from = nullptr;
 #pragma unroll 1
     for (int chunk = task.chunks.begin; chunk <= task.chunks.end; chunk++) {
         const uint16_t *before = from;
         if (chunk < task.chunks.end) {
             from = sixteen_keys<S>(args, task.keys, chunk * S::KEYS + lane * 16, false);
-            copy_chunk<S>(args, ring, task.keys, chunk, from, false);
+            copy(chunk, from, false);
+            if (S::BIASED)
+                copy(chunk, nullptr, false);
         }
         if (chunk > task.chunks.begin)
-            copy_chunk<S>(args, ring, task.keys, chunk - 1, before, true);
+            copy(chunk - 1, before, true);
     }
 }
 
@@ -178,8 +220,9 @@ DEVICE void prefetch_task(const AttentionArgs &args, const Task &task) {
     const int first = task.chunks.begin * S::KEYS + threadIdx.x % WARP * 16;
     if (first < min(task.chunks.end * S::KEYS, task.keys.end) && first + 16 > task.keys.begin) {
         const uint16_t *from = sixteen_keys<S>(args, task.keys, first, true);
-        prefetch_bulk(from, 16 * S::ROW_BYTES);
-        prefetch_bulk(from + (S::SIZE << args.slots.block_shift), 16 * S::ROW_BYTES);
+        const int stride = cache_stride<S>(args);
+        prefetch_bulk(from, 32 * stride);
+        prefetch_bulk(from + (stride << args.slots.block_shift), 32 * stride);
     }
 }
 
@@ -192,7 +235,7 @@ DEVICE void announce(const AttentionArgs &args, Cursor at, int item, int items) 
         if (item < items) {
             task.piece = args.tiling->pieces[S::KIND][item / args.heads.kv];
             task.kv_head = item % args.heads.kv;
-            task.keys = keys_of(args, task.piece, task.kv_head);
+            task.keys = keys_of(args, task.piece, task.kv_head, cache_stride<S>(args));
             task.chunks = chunks_of<S>(args, task.piece, task.keys);
         }
     }
@@ -249,14 +292,71 @@ DEVICE void gather_queries(const AttentionArgs &args, const Task &task, Cursor a
 #pragma unroll 4
         for (int i = 0; i < BATCH; i += WARP / S::VECTORS) {
             const int row = i + lane / S::VECTORS, head = __shfl_sync(ALL_LANES, found, row);
-            copy_async(queries + swizzled(first + row, vector, S::SIZE) * 16,
-                       args.queries + (size_t)max(head, 0) * S::SIZE + vector * 8, head >= 0);
+            const uint32_t to = queries + swizzled(first + row, vector, S::SIZE) * 16;
+            const size_t from = (size_t)max(head, 0) * S::SIZE + vector * 8;
+            copy_async(to, args.queries + from, head >= 0);
+            if (S::BIASED)
+                copy_async(to - S::QUERY_BYTES, args.bias_queries + from, head >= 0);
         }
     }
     commit_copies();
     wait_for_copies<0>();
     publish_to_async();
     arrive_as_warp(control().queries.filled);
+}
+
+// ---- The expanders. Each warp has a quarter of a stage's rows.
+
+constexpr int EXPANDED_ROWS = WARPGROUP_KEYS / 4;
+
+template <typename S>
+DEVICE void expand_codes(char *rows, const AttentionArgs &args, const Keys &keys, int first) {
+#pragma unroll 1
+    for (int row = 0; row < EXPANDED_ROWS; row += 16)
+        expand_part<S::TYPE, S::SIZE>(rows + row * S::ROW_BYTES, args.kv_type,
+                                      keys.begin - first - row, keys.end - first - row);
+}
+
+template <typename S>
+DEVICE void write_drifts(char *rows, const AttentionArgs &args, const Keys &keys, int first) {
+    constexpr int LANES = S::SIZE / 4, STEP = WARP / LANES; // lanes of a row, and rows of a load
+    constexpr int AT_ONCE = 8;                              // loads on their way together
+    // The bias's queries are zeros where nothing rotates, so any finite drift will do there.
+    const int channel = threadIdx.x % LANES * 4, source = channel < args.rotated ? channel : 0;
+    const float4 base = rope_of(args, keys, base_key(args, keys), source);
+#pragma unroll 1
+    for (int row = threadIdx.x % WARP / LANES; row < EXPANDED_ROWS; row += AT_ONCE * STEP) {
+        float4 angles[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            angles[i] = rope_of(args, keys, first + row + i * STEP, source);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            ((uint2 *)rows)[swizzled(row + i * STEP, channel / 8, S::SIZE) * 2 + channel / 4 % 2] =
+                drift_of(angles[i], base);
+    }
+}
+
+// It goes through the stages as copy_task does.
+template <typename S>
+DEVICE void expand_task(const AttentionArgs &args, Cursor &ring, const Task &task) {
+    enum { KEYS, DRIFTS, VALUES };
+    const int row = threadIdx.x % GROUP / WARP * EXPANDED_ROWS;
+#pragma unroll 1
+    for (int i = 3 * task.chunks.begin; i < 3 * task.chunks.end + 3; i++) {
+        const int kind = i % 3, chunk = i / 3 - (kind == VALUES);
+        if (chunk < task.chunks.begin || chunk >= task.chunks.end || (kind == DRIFTS && !S::BIASED))
+            continue;
+        const Cursor at = advance(ring, stage_count<S>(args));
+        char *rows = shared_pointer(stage_address<S>(at)) + row * S::ROW_BYTES;
+        wait_for_phase(shared_address(&control().landed[at.index]), at.lap);
+        if (S::BIASED && kind == DRIFTS)
+            write_drifts<S>(rows, args, task.keys, chunk * S::KEYS + row);
+        else
+            expand_codes<S>(rows, args, task.keys, chunk * S::KEYS + row);
+        publish_to_async();
+        arrive_as_warp(control().stages[at.index].filled);
+    }
 }
 
 // ---- The workers
@@ -274,21 +374,36 @@ DEVICE uint64_t descriptor(uint32_t address) {
            (ATOM_BYTES / 16 << 16 | address / 16 % 0x4000);
 }
 
-template <typename S, int K = 0>
+template <typename S, DType TYPE, bool ADD, int K = 0>
 DEVICE void score_from(float (&scores)[S::KEYS / 8][4], uint32_t queries, uint32_t keys) {
     constexpr int OFFSET = K / 4 * ATOM_BYTES + K % 4 * 32;
-    group_product<S::TYPE, K != 0>(scores, descriptor<S>(queries) + OFFSET / 16,
-                                   descriptor<S>(keys) + OFFSET / 16);
+    group_product<TYPE, ADD>(scores, descriptor<S>(queries) + OFFSET / 16,
+                             descriptor<S>(keys) + OFFSET / 16);
     if constexpr (K + 1 < S::SIZE / 16)
-        score_from<S, K + 1>(scores, queries, keys);
+        score_from<S, TYPE, true, K + 1>(scores, queries, keys);
+}
+
+// Waits for the next stage of keys, and for that of their drifts.
+template <typename S>
+DEVICE KeyStages take_keys(const AttentionArgs &args, Cursor &ring) {
+    KeyStages at = {advance(ring, stage_count<S>(args))};
+    wait_until_filled(control().stages, at.keys);
+    if (S::BIASED) {
+        at.drifts = advance(ring, stage_count<S>(args));
+        wait_until_filled(control().stages, at.drifts);
+    }
+    return at;
 }
 
 template <typename S>
-DEVICE void start_scores(float (&scores)[S::KEYS / 8][4], int group, Cursor keys) {
+DEVICE void start_scores(float (&scores)[S::KEYS / 8][4], int group, const KeyStages &at) {
     const uint32_t queries =
         shared_address(shared_memory()) + S::QUERIES + group * GROUP_ROWS * S::ROW_BYTES;
     begin_products();
-    score_from<S>(scores, queries, stage_address<S>(keys));
+    score_from<S, S::TYPE, false>(scores, queries, stage_address<S>(at.keys));
+    if constexpr (S::BIASED)
+        score_from<S, DTYPE_F16, true>(scores, queries - S::QUERY_BYTES,
+                                       stage_address<S>(at.drifts));
     commit_products();
 }
 
@@ -358,9 +473,11 @@ DEVICE void sum_chunks(const AttentionArgs &args, const Task &task, Running<S> &
     float scores[1][S::KEYS / 8][4], shrink[2];
     uint32_t weights[1][S::KEYS / 16][4];
 
-    const auto weigh = [&](int chunk, Cursor keys) {
+    const auto weigh = [&](int chunk, const KeyStages &at) {
         pin(scores[0]);
-        arrive_as_warp(stages[keys.index].emptied);
+        arrive_as_warp(stages[at.keys.index].emptied);
+        if (S::BIASED)
+            arrive_as_warp(stages[at.drifts.index].emptied);
         if (chunk + 1 == chunks.end)
             arrive_as_warp(control().queries.emptied);
         const int first_key = chunk * S::KEYS;
@@ -384,8 +501,7 @@ DEVICE void sum_chunks(const AttentionArgs &args, const Task &task, Running<S> &
         arrive_as_warp(stages[values.index].emptied);
     };
 
-    Cursor keys = advance(ring, stage_count<S>(args));
-    wait_until_filled(stages, keys);
+    KeyStages keys = take_keys<S>(args, ring);
     start_scores<S>(scores[0], group, keys);
     wait_for_products<0>();
     weigh(chunks.begin, keys);
@@ -395,9 +511,8 @@ DEVICE void sum_chunks(const AttentionArgs &args, const Task &task, Running<S> &
     bool first_segment = true;
 #pragma unroll 1
     for (int chunk = chunks.begin + 1; chunk < chunks.end; chunk++) {
-        keys = advance(ring, stage_count<S>(args));
+        keys = take_keys<S>(args, ring);
         const Cursor values = advance(ring, stage_count<S>(args));
-        wait_until_filled(stages, keys);
         if (S::GROUPS == 2)
             meet_at(1 + group, 2 * GROUP);
         start_scores<S>(scores[0], group, keys);
@@ -436,11 +551,10 @@ DEVICE void sum_chunks(const AttentionArgs &args, const Task &task, Running<S> &
 
 // Neighbouring lanes trade halves, so that a quad stores whole sectors of 32 bytes.
 template <typename S>
-DEVICE void store_row(uint16_t *output, int head, Running<S> &rows, int r) {
+DEVICE void store_row(uint16_t *output, int head, const Running<S> &rows, int r) {
     const int member = threadIdx.x % 4, at = r * 2;
     const bool odd = member % 2;
     uint2 *to = (uint2 *)output + (size_t)max(head, 0) * S::SIZE / 4 + odd * 2 + member / 2;
-    scale_row<S>(rows, r, 1 / rows.sum[r]);
 #pragma unroll
     for (int n = 0; n < S::SIZE / 8; n += 2) {
         const float(&low)[4] = rows.output[0][n], (&high)[4] = rows.output[0][n + 1];
@@ -467,10 +581,12 @@ DEVICE void attend(const AttentionArgs &args, const Task &task, Cursor queries, 
     for (int r = 0; r < 2; r++) {
         const int head = head_of(args.heads, task.piece, task.kv_head, worker_row(r));
         const size_t record = (task.piece.record + worker_row(r)) * args.heads.kv + task.kv_head;
-        if (task.piece.shares == 1)
+        if (task.piece.shares == 1) {
+            finish_row<S>(args, rows, r, head, task.kv_head);
             store_row<S>(args.output, head, rows, r);
-        else if (head >= 0)
+        } else if (head >= 0) {
             store_record<S>(args.records + record * RECORD_FLOATS(S::SIZE), rows, r);
+        }
     }
 }
 
@@ -487,9 +603,9 @@ DEVICE void run_worker(const AttentionArgs &args, int group) {
 
 // ---- The block
 
-DEVICE void init_buffers(Buffer *buffers, int count, int readers) {
+DEVICE void init_buffers(Buffer *buffers, int count, int writers, int readers) {
     for (int i = 0; i < count; i++) {
-        init_barrier(shared_address(&buffers[i].filled), 1);
+        init_barrier(shared_address(&buffers[i].filled), writers);
         init_barrier(shared_address(&buffers[i].emptied), readers);
     }
 }
@@ -504,13 +620,18 @@ static __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
     if (shared_address(shared_memory()) % ATOM_BYTES != 0)
         __trap();
     if (threadIdx.x == 0) {
-        init_buffers(control().stages, S::STAGES, 4 * S::GROUPS);
-        init_buffers(control().announcements, TASKS, 4 * S::GROUPS + 1);
-        init_buffers(&control().queries, 1, 4 * S::GROUPS);
+        init_buffers(control().stages, S::STAGES, S::CODED ? 4 : 1, 4 * S::GROUPS);
+        init_buffers(control().announcements, TASKS, 1, 4 * (S::GROUPS + S::CODED) + 1);
+        init_buffers(&control().queries, 1, 1, 4 * S::GROUPS);
+        for (int i = 0; S::CODED && i < S::STAGES; i++)
+            init_barrier(shared_address(&control().landed[i]), 1);
     }
     // The rows that a narrow tile lacks affect no other. As zeros they draw the least power.
-    for (int i = S::ROWS * S::VECTORS + threadIdx.x; i < GROUP_ROWS * S::VECTORS; i += S::THREADS)
+    for (int i = S::ROWS * S::VECTORS + threadIdx.x; i < GROUP_ROWS * S::VECTORS; i += S::THREADS) {
         ((uint4 *)(shared_memory() + S::QUERIES))[i] = {0, 0, 0, 0};
+        if (S::BIASED)
+            ((uint4 *)(shared_memory() + S::BIAS_QUERIES))[i] = {0, 0, 0, 0};
+    }
     publish_to_async();
     __syncthreads();
 
@@ -521,17 +642,30 @@ static __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
             run_copier<S>(args, items);
         else if (warp == 1)
             each_task([&](const Task &task, Cursor at) { gather_queries<S>(args, task, at); });
+    } else if (S::CODED && warp >= 4 + 4 * S::GROUPS) {
+        give_up_registers<EXPANDER_REGISTERS>();
+        Cursor ring;
+        each_task([&](const Task &task, Cursor) { expand_task<S>(args, ring, task); });
     } else {
         claim_registers<S::WORKER_REGISTERS>();
         run_worker<S>(args, S::GROUPS == 1 ? 0 : warp / 4 - 1);
     }
 }
 
-template <DType TYPE, int SIZE, TileKind KIND>
-static void launch_shape(Queue *queue, const AttentionArgs &args, int blocks) {
-    using S = Shape<TYPE, SIZE, KIND>;
+template <typename S>
+static void launch_blocks(Queue *queue, const AttentionArgs &args, int blocks) {
     launch(queue, attend_on_hopper<S>,
            {MIN(blocks, queue->processors * S::BLOCKS), S::THREADS, S::BYTES}, args);
+}
+
+template <DType TYPE, int SIZE, TileKind KIND>
+static void launch_shape(Queue *queue, const AttentionArgs &args, int blocks) {
+    if (args.bias_queries)
+        launch_blocks<Shape<TYPE, SIZE, KIND, true, true>>(queue, args, blocks);
+    else if (args.kv_type != KV_FLOATS)
+        launch_blocks<Shape<TYPE, SIZE, KIND, true, false>>(queue, args, blocks);
+    else
+        launch_blocks<Shape<TYPE, SIZE, KIND, false, false>>(queue, args, blocks);
 }
 
 template <DType TYPE>

@@ -54,9 +54,10 @@ static bool check_limits(const Gpu *gpu, const Limits *limits, Error *err) {
                     dtype_name(limits->type));
     if (size != 64 && size != 128 && size != 256)
         return FAIL(err, CODE_UNIMPLEMENTED, "CUDA runs head sizes 64, 128 and 256, not %d", size);
-    if (limits->kv_type != KV_FLOATS || limits->heads.gated || limits->heads.unrotated)
+    if (limits->heads.unrotated % 16 != 0)
         return FAIL(err, CODE_UNIMPLEMENTED,
-                    "CUDA has no quantized KV cache, attention gates or partial rotation");
+                    "CUDA rotates a multiple of 16 channels of a head, not %d",
+                    size - limits->heads.unrotated);
     if (limits->hidden % 8 != 0)
         return FAIL(err, CODE_UNIMPLEMENTED,
                     "CUDA needs a hidden size that is a multiple of 8, not %d", limits->hidden);
@@ -97,7 +98,8 @@ static size_t workspace_bytes(const Backend *backend) {
 
 static size_t kv_block_bytes(const Backend *backend) {
     const Limits *limits = &((const Gpu *)backend)->limits;
-    return 2 * sizeof(uint16_t) * limits->heads.kv * limits->block_size * limits->heads.size;
+    return (size_t)2 * limits->heads.kv * limits->block_size *
+           KEY_BYTES(limits->kv_type, limits->heads.size);
 }
 
 static bool attach(Backend *backend, void *workspace, Error *err) {

@@ -41,6 +41,10 @@ DEVICE void hand_on_turn() {
     wait_for_inputs();
 }
 
+DEVICE char *shared_pointer(uint32_t address) {
+    return shared_memory() + (address - shared_address(shared_memory()));
+}
+
 // The sum over each run of `lanes` lanes, a power of two, with the same bits in all of them.
 DEVICE float sum_lanes(float value, int lanes) {
     for (int distance = 1; distance < lanes; distance *= 2)
@@ -94,6 +98,15 @@ DEVICE void store_eight(float *to, const Eight &x) {
 DEVICE void store_eight(DType type, uint16_t *to, const Eight &x) {
     *(uint4 *)to = {pack(type, x.at[0], x.at[1]), pack(type, x.at[2], x.at[3]),
                     pack(type, x.at[4], x.at[5]), pack(type, x.at[6], x.at[7])};
+}
+
+DEVICE void add_bias(Eight &x, const float *bias, int col) {
+    if (!bias)
+        return;
+    const Eight more = load_eight(bias + col);
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        x.at[i] += more.at[i];
 }
 
 // Four vectors of a row, `step` apart and zero past its end. Their loads are under way together.
@@ -174,10 +187,11 @@ DEVICE int swizzled_row(unsigned index, int size) {
     return index / size * 8 + index / 8 % 8;
 }
 
-// A block of the cache is [KV head][keys, then values][block size][head size], with the rows
-// swizzled. This is where a head's keys start, and its values are `size << block_shift` further on.
-DEVICE size_t cache_offset(int block, int head, const Heads &heads, int block_shift) {
-    return (((size_t)block * heads.kv + head) * 2 << block_shift) * heads.size;
+// A block of the cache is [KV head][keys, then values][block size][stride], in 16-bit units. Floats
+// have the head size as their stride, and are swizzled; codes.cuh has the other types. This is
+// where a head's keys start, and its values are `stride << block_shift` further on.
+DEVICE size_t cache_offset(int block, int head, int heads, int stride, int block_shift) {
+    return (((size_t)block * heads + head) * 2 << block_shift) * stride;
 }
 
 // The fused projection's heads are the queries, the keys, then the values: parts 0, 1 and 2.
@@ -205,7 +219,7 @@ DEVICE uint16_t *head_destination(const HeadOutput &out, HeadPart at, int row, c
     if (at.part == 0)
         return out.queries + ((size_t)row * heads.query + at.head) * heads.size + channel;
     const int index = info.position & ((1 << out.block_shift) - 1);
-    return out.cache + cache_offset(info.block, at.head, heads, out.block_shift) +
+    return out.cache + cache_offset(info.block, at.head, heads.kv, heads.size, out.block_shift) +
            ((at.part - 1) * heads.size << out.block_shift) +
            swizzled(index, channel / 8, heads.size) * 8 + channel % 8;
 }

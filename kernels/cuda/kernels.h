@@ -98,23 +98,6 @@ typedef struct {
 } NormArgs;
 
 typedef struct {
-    uint16_t *queries, *cache;
-    const Row *rows;
-    const float *rope;
-    Heads heads;
-    int block_shift;
-} HeadOutput;
-
-typedef struct {
-    DType type;
-    HeadOutput output;
-    const uint16_t *fused; // [count][query, key and value heads][size]
-    const float *biases[3];
-    Norm query_norm, key_norm;
-    int count;
-} RotateArgs;
-
-typedef struct {
     DType type;
     uint16_t *output;      // [count][width]
     const uint16_t *fused; // [count][gate, up][width]
@@ -146,11 +129,44 @@ typedef struct {
 
 void launch_embed(Queue *queue, const EmbedArgs *args);
 void launch_norm(Queue *queue, const NormArgs *args);
-void launch_rotate(Queue *queue, const RotateArgs *args);
 void launch_activate(Queue *queue, const ActivateArgs *args);
 void launch_bias(Queue *queue, const BiasArgs *args);
 void launch_fixed(Queue *queue, const FixedArgs *args);
 void launch_interleave(Queue *queue, const InterleaveArgs *args);
+
+// ---- heads.cu: from the fused projection to the queries and the cache
+
+// Each query head with its gates, then the keys, then the values.
+#define FUSED_HEADS(heads) ((heads).query * (1 + (heads).gated) + 2 * (heads).kv)
+
+// What the cache takes for one head of one key, or of one value.
+#define KEY_BYTES(type, size)                                                                      \
+    ((type) == KV_FLOATS ? 2 * (size) : (type) == KV_NVFP4 ? (size) / KV_BLOCK * 9 + 2 : (size) + 2)
+
+typedef struct {
+    uint16_t *queries, *cache;
+    const Row *rows;
+    const float *rope;
+    Heads heads;
+    int block_shift;
+} HeadOutput;
+
+typedef struct {
+    DType type;
+    HeadOutput output;
+    const uint16_t *fused; // [count][FUSED_HEADS][size]
+    const float *biases[3];
+    Norm query_norm, key_norm;
+    int count;
+    uint16_t *gates; // laid out as the queries are
+
+    KvType kv_type;
+    const float *key_scales, *value_scales;
+    const float *key_bias;  // if it is left out, and turns with the position
+    uint16_t *bias_queries; // for that: laid out as the queries are, but always in float16
+} RotateArgs;
+
+void launch_rotate(Queue *queue, const RotateArgs *args);
 
 // ---- skinny.cu: a product of a few rows, with the work before and after it
 
@@ -180,7 +196,7 @@ typedef struct {
 bool skinny_normalizes(int count, int cols);
 void launch_skinny(Queue *queue, const SkinnyArgs *args);
 
-// ---- attention.cu and attention_hopper.cu
+// ---- attention.cu, attention_hopper.cu and attention_codes.cu
 
 // The step's plan. It lies at a fixed address, so a graph finds each new one.
 typedef struct {
@@ -202,12 +218,20 @@ typedef struct {
     float *totals;      // [row][query head][record_floats], for the segments so far
     bool deterministic; // there are segments
     float scale;
-    int window; // positive
+    int window;            // positive
+    const uint16_t *gates; // or NULL
+
+    KvType kv_type;
+    const float *value_bias;      // if it was left out
+    const uint16_t *bias_queries; // or NULL
+    const float *rope;
+    int rotated; // the channels in a row of that
 } AttentionArgs;
 
 // Any number of `blocks` does all the pieces; one for each piece and KV head is best.
 void launch_attention(Queue *queue, const AttentionArgs *args, TileKind kind, int blocks);
 void launch_hopper_attention(Queue *queue, const AttentionArgs *args, TileKind kind, int blocks);
+void launch_streamed_attention(Queue *queue, const AttentionArgs *args, int blocks); // narrow
 void launch_merge(Queue *queue, const AttentionArgs *args);
 
 // ---- sample.cu

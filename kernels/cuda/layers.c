@@ -8,7 +8,7 @@
 enum { FEWEST_ROWS = 8 };
 
 static int fused_head_width(const Heads *heads) {
-    return (heads->query + 2 * heads->kv) * heads->size;
+    return FUSED_HEADS(*heads) * heads->size;
 }
 
 // Two floats have the same sum in either order. More of them do not.
@@ -133,6 +133,47 @@ void gpu_embed(Backend *backend, const EmbedOp *op) {
         collective->sum(collective, op->residual, (size_t)gpu->rows * limits->hidden, DTYPE_F32);
 }
 
+// The queries come first in their room. Then come the gates, and then the bias's queries.
+static uint16_t *query_plane(const Gpu *gpu, const void *queries, int plane) {
+    const Heads *heads = &gpu->limits.heads;
+    return (uint16_t *)queries + (size_t)plane * gpu->rows * heads->query * heads->size;
+}
+
+static uint16_t *gates_of(const Gpu *gpu, const void *queries) {
+    return gpu->limits.heads.gated ? query_plane(gpu, queries, 1) : NULL;
+}
+
+// NULL unless the cache's keys lack a bias. One that does not rotate changes no weight.
+static uint16_t *bias_queries_of(const Gpu *gpu, const AttentionInputOp *op) {
+    const Heads *heads = &gpu->limits.heads;
+    if (gpu->limits.kv_type == KV_FLOATS || !bias_left_out(op) || heads->unrotated == heads->size)
+        return NULL;
+    return query_plane(gpu, op->queries, 1 + heads->gated);
+}
+
+static RotateArgs rotation_of(const Gpu *gpu, const AttentionInputOp *op) {
+    const Limits *limits = &gpu->limits;
+    const bool coded = limits->kv_type != KV_FLOATS;
+    uint16_t *bias_queries = bias_queries_of(gpu, op);
+    return (RotateArgs){
+        .type = limits->type,
+        .output = {op->queries, op->cache, gpu->workspace.rows, op->rope, limits->heads,
+                   gpu->workspace.slots.block_shift},
+        .fused = gpu->workspace.scratch,
+        .biases = {op->query.bias, coded && bias_left_out(op) ? NULL : op->key.bias,
+                   coded ? NULL : op->value.bias},
+        .query_norm = op->query_norm,
+        .key_norm = op->key_norm,
+        .count = gpu->rows,
+        .gates = gates_of(gpu, op->queries),
+        .kv_type = limits->kv_type,
+        .key_scales = op->key_scales,
+        .value_scales = op->value_scales,
+        .key_bias = bias_queries ? op->key.bias : NULL,
+        .bias_queries = bias_queries,
+    };
+}
+
 void gpu_attention_input(Backend *backend, const AttentionInputOp *op) {
     Gpu *gpu = (Gpu *)backend;
     const Limits *limits = &gpu->limits;
@@ -141,25 +182,20 @@ void gpu_attention_input(Backend *backend, const AttentionInputOp *op) {
         if (!can_multiply(gpu, &parts[i]))
             return;
     const NormInput input = {.residual = op->residual, .norm = op->norm, .hidden = limits->hidden};
-    const int width = fused_head_width(&limits->heads);
-    const RotateArgs rotate = {
-        .type = limits->type,
-        .output = {op->queries, op->cache, gpu->workspace.rows, op->rope, limits->heads,
-                   gpu->workspace.slots.block_shift},
-        .fused = gpu->workspace.scratch,
-        .biases = {op->query.bias, op->key.bias, op->value.bias},
-        .query_norm = op->query_norm,
-        .key_norm = op->key_norm,
-        .count = gpu->rows,
-    };
+    const Heads *heads = &limits->heads;
+    const int width = fused_head_width(heads);
+    if (width == 0) // there were more ranks than heads
+        return;
+    const RotateArgs rotate = rotation_of(gpu, op);
     if (!is_skinny(gpu, gpu->rows, parts, 3, limits->type, false)) {
         project(gpu, &input, parts, 3, width);
         launch_rotate(&gpu->queue, &rotate);
         return;
     }
 
-    // A head's norm needs the whole head, which no block of the skinny kernel has.
-    const bool rotates = !op->query_norm.weight && !op->key_norm.weight;
+    // No block of the skinny kernel has a whole head, so it finishes only the plainest.
+    const bool rotates = !op->query_norm.weight && !op->key_norm.weight && !heads->gated &&
+                         heads->unrotated == 0 && limits->kv_type == KV_FLOATS;
     SkinnyArgs args = {
         .kind = rotates ? SKINNY_ROTATE : SKINNY_HEADS,
         .count = gpu->rows,
@@ -170,6 +206,7 @@ void gpu_attention_input(Backend *backend, const AttentionInputOp *op) {
         .width = width,
         .heads = rotate.output,
     };
+    args.heads.heads.query *= 1 + heads->gated; // to that kernel, gates are further heads
     if (rotates)
         memcpy(args.biases, rotate.biases, sizeof args.biases);
     multiply_skinny(gpu, args, parts, 3);
@@ -180,6 +217,7 @@ void gpu_attention_input(Backend *backend, const AttentionInputOp *op) {
 void gpu_attention(Backend *backend, const AttentionOp *op) {
     Gpu *gpu = (Gpu *)backend;
     const Tiling *tiling = &gpu->tiling;
+    const bool coded = gpu->limits.kv_type != KV_FLOATS;
     const AttentionArgs args = {
         .type = gpu->limits.type,
         .output = op->output,
@@ -193,13 +231,21 @@ void gpu_attention(Backend *backend, const AttentionOp *op) {
         .deterministic = gpu->options.deterministic,
         .scale = op->scale,
         .window = op->window > 0 ? op->window : INT_MAX,
+        .gates = gates_of(gpu, op->queries),
+        .kv_type = gpu->limits.kv_type,
+        .value_bias = coded ? op->input->value.bias : NULL,
+        .bias_queries = bias_queries_of(gpu, op->input),
+        .rope = coded ? op->input->rope : NULL,
+        .rotated = tiling->heads.size - tiling->heads.unrotated,
     };
     for (TileKind kind = 0; kind < TILE_KINDS; kind++) {
         if (tiling->piece_counts[kind] == 0)
             continue;
         const int pieces = gpu->capturing ? tiling_usual_pieces(tiling, kind, gpu->rows)
                                           : tiling->piece_counts[kind];
-        if (tiling->warpgroups[kind])
+        if (kind == TILE_NARROW && tiling->streams)
+            launch_streamed_attention(&gpu->queue, &args, pieces * tiling->heads.kv);
+        else if (tiling->warpgroups[kind])
             launch_hopper_attention(&gpu->queue, &args, kind, pieces * tiling->heads.kv);
         else
             launch_attention(&gpu->queue, &args, kind, pieces * tiling->heads.kv);

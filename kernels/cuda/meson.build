@@ -4,7 +4,8 @@
 cuda_host_sources = files('backend.c', 'copies.c', 'layers.c', 'memory.c', 'order.c', 'packet.c',
                           'pinned.c', 'products.c', 'queue.c', 'step.c', 'tiling.c', 'variant.c',
                           'quantized/layout.c', 'quantized/multiply.c', 'quantized/weights.c')
-cuda_kernel_names = ['attention', 'attention_hopper', 'cast', 'rowwise', 'sample', 'skinny', 'slots',
+cuda_kernel_names = ['attention', 'attention_codes', 'attention_hopper', 'cast', 'heads',
+                     'rowwise', 'sample', 'skinny', 'slots',
                      'quantized/activations', 'quantized/decode', 'quantized/stream',
                      'quantized/write']
 

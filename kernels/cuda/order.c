@@ -18,7 +18,7 @@ static size_t widest_input(const Limits *limits) {
 }
 
 size_t gpu_trial_bytes(const Limits *limits) {
-    const int heads = (limits->heads.query + 2 * limits->heads.kv) * limits->heads.size;
+    const int heads = FUSED_HEADS(limits->heads) * limits->heads.size;
     const size_t outputs =
         MAX(MAX(heads, 2 * limits->intermediate), MAX(limits->hidden, limits->vocab_shard));
     return LIBRARY_ROWS * (widest_input(limits) * sizeof(uint16_t) + outputs * sizeof(float));

@@ -17,15 +17,6 @@ DEVICE Place place_of_eight(int width) {
     return {i / eights, (int)(i % eights * 8)};
 }
 
-DEVICE void add_bias(Eight &x, const float *bias, int col) {
-    if (!bias)
-        return;
-    const Eight more = load_eight(bias + col);
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        x.at[i] += more.at[i];
-}
-
 static __global__ void __launch_bounds__(FLAT_THREADS) embed_rows(const EmbedArgs args) {
     hand_on_turn();
     const Place at = place_of_eight(args.hidden);
@@ -51,64 +42,6 @@ static __global__ void __launch_bounds__(FLAT_THREADS) norm_rows(const NormArgs 
 void launch_norm(Queue *queue, const NormArgs *args) {
     launch(queue, norm_rows, {args->count, FLAT_THREADS, FLAT_THREADS / WARP * sizeof(float)},
            *args);
-}
-
-// A thread has eight channels of a head's lower half, and their partners in the upper half.
-static __global__ void __launch_bounds__(FLAT_THREADS) rotate_heads(const RotateArgs args) {
-    hand_on_turn();
-    const Heads &heads = args.output.heads;
-    const int half = heads.size / 2, fused_heads = heads.query + 2 * heads.kv;
-    const Place at = place_of_eight(fused_heads * half);
-    const bool inside = at.row < (size_t)args.count;
-    const int row = inside ? (int)at.row : 0; // spare threads stay for the shuffles
-    const int fused_head = at.col / half, channel = at.col % half;
-    const HeadPart head = head_part(heads, fused_head);
-    const Row info = args.output.rows[row];
-
-    const uint16_t *from = args.fused + ((size_t)row * fused_heads + fused_head) * heads.size;
-    Eight low = load_eight(args.type, from + channel);
-    Eight high = load_eight(args.type, from + half + channel);
-    const float *bias = of_part(args.biases, head.part);
-    add_bias(low, bias, head.head * heads.size + channel);
-    add_bias(high, bias, head.head * heads.size + half + channel);
-
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        squares += fmaf(low.at[i], low.at[i], high.at[i] * high.at[i]);
-    squares = sum_lanes(squares, half / 8);
-    if (!inside || info.block < 0)
-        return;
-
-    const Norm norm = head.part == 0 ? args.query_norm : args.key_norm;
-    if (head.part < 2 && norm.weight) {
-        const float scale = 1 / sqrtf(squares / heads.size + norm.epsilon);
-        const Eight low_weight = load_eight(norm.weight + channel);
-        const Eight high_weight = load_eight(norm.weight + half + channel);
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-            low.at[i] = low.at[i] * scale * low_weight.at[i];
-            high.at[i] = high.at[i] * scale * high_weight.at[i];
-        }
-    }
-    if (head.part < 2) {
-        const float *angles = args.output.rope + (size_t)info.position * heads.size + channel;
-        const Eight cosine = load_eight(angles), sine = load_eight(angles + half);
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-            const float a = low.at[i], b = high.at[i];
-            low.at[i] = fmaf(a, cosine.at[i], -b * sine.at[i]);
-            high.at[i] = fmaf(b, cosine.at[i], a * sine.at[i]);
-        }
-    }
-    store_eight(args.type, head_destination(args.output, head, row, info, channel), low);
-    store_eight(args.type, head_destination(args.output, head, row, info, half + channel), high);
-}
-
-void launch_rotate(Queue *queue, const RotateArgs *args) {
-    const Heads &heads = args->output.heads;
-    launch(queue, rotate_heads,
-           grid_of_eights(args->count, (heads.query + 2 * heads.kv) * heads.size / 2), *args);
 }
 
 static __global__ void __launch_bounds__(FLAT_THREADS) activate_rows(const ActivateArgs args) {

@@ -5,8 +5,9 @@
 #include <stdlib.h>
 
 enum {
-    LONG_PIECE = 512, // keys beside which a piece's fixed costs are small
-    WAVES = 4,        // long work is cut to fill the device this often, so that its tail is short
+    LONG_PIECE = 512,     // keys beside which a piece's fixed costs are small
+    STREAMED_PIECE = 256, // the same, where each warp of a block takes a share of them
+    WAVES = 4, // long work is cut to fill the device this often, so that its tail is short
 };
 
 int tiling_padded_rows(int rows, int max_rows) {
@@ -26,20 +27,25 @@ bool tiling_init(Tiling *tiling, const Limits *limits, int processors, const Var
         heads->group = heads->query;
         heads->offset = 0;
     }
+    // The kernels round differently, so deterministic mode takes just one.
+    const bool coded = limits->kv_type != KV_FLOATS;
+    tiling->streams = coded && variant->stream_codes && !deterministic;
     const int spans = MIN(limits->max_rows, limits->max_slots);
     const int segments = CEIL_DIV(limits->max_length, SEGMENT_KEYS);
     for (int kind = 0; kind < TILE_KINDS; kind++) {
         const int rows = TILE_ROWS(kind, heads->size);
         const bool narrow = kind == TILE_NARROW;
-        // The two kernels round differently, so deterministic mode takes just one.
+        const bool streams = narrow && tiling->streams;
         const bool warpgroups =
-            heads->size <= 128 &&
+            heads->size <= 128 && !streams &&
             (narrow && !deterministic ? variant->wgmma_decode : variant->wgmma_prefill);
         tiling->warpgroups[kind] = warpgroups;
         tiling->chunk_keys[kind] = warpgroups ? WARPGROUP_KEYS : CHUNK_KEYS(heads->size);
-        // Twice as many of the other kernel's blocks fit, at head size 128.
-        const int blocks = WARPGROUP_BLOCKS(kind) * (warpgroups ? 1 : 2);
-        tiling->resident[kind] = MAX(1, processors * blocks / heads->kv);
+        const int blocks = streams      ? STREAM_BLOCKS(heads->size)
+                           : warpgroups ? WARPGROUP_BLOCKS(kind, coded)
+                           : narrow     ? 4 // at head size 128
+                                        : 2;
+        tiling->resident[kind] = MAX(1, processors * blocks / MAX(heads->kv, 1));
         tiling->max_shares[kind] = tiling->resident[kind] * (narrow ? 2 * WAVES : 2);
         if (deterministic && narrow)
             tiling->max_shares[kind] += segments;
@@ -92,6 +98,9 @@ static int fair_length(const Tiling *tiling, TileKind kind, int64_t total) {
     const int long_piece = LONG_PIECE / tiling->chunk_keys[kind];
     if (kind == TILE_WIDE)
         return MAX(length, long_piece);
+    // A quarter of the streaming blocks keep the memory busy, so there is no tail to shorten.
+    if (tiling->streams)
+        return MAX(length, STREAMED_PIECE / tiling->chunk_keys[kind]);
     // Hopper's blocks have so many bytes under way that the last ones speed up as the others end.
     const int coarser = tiling->warpgroups[kind] ? 2 : 1, shortest = coarser * long_piece;
     return length <= shortest ? length : MAX(CEIL_DIV(length * coarser, WAVES), shortest);
@@ -155,7 +164,7 @@ static void balance(Tiling *tiling, TileKind kind) {
 void tiling_plan(Tiling *tiling, const Batch *batch) {
     tiling->piece_counts[TILE_NARROW] = tiling->piece_counts[TILE_WIDE] = 0;
     tiling->merge_count = tiling->record_count = 0;
-    for (int i = 0; i < batch->span_count; i++)
+    for (int i = 0; i < batch->span_count && tiling->heads.query > 0; i++)
         add_tiles(tiling, &batch->spans[i]);
     balance(tiling, TILE_NARROW);
     balance(tiling, TILE_WIDE);

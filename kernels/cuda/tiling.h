@@ -28,7 +28,12 @@ enum { SEGMENT_KEYS = 512 };
 
 // Hopper's own kernel has longer chunks, and this many blocks on a multiprocessor.
 enum { WARPGROUP_KEYS = 128 };
-#define WARPGROUP_BLOCKS(kind) ((kind) == TILE_NARROW ? 2 : 1)
+#define WARPGROUP_BLOCKS(kind, coded) ((kind) == TILE_NARROW && !(coded) ? 2 : 1)
+
+// The kernel that decodes over a quantized cache has this many warps in a block, and this many
+// blocks on a multiprocessor.
+#define STREAM_WARPS(size) ((size) == 256 ? 2 : 4)
+#define STREAM_BLOCKS(size) ((size) == 256 ? 3 : 4)
 
 // An unfinished row: its channels, then its largest score and its sum of weights, four times over.
 #define RECORD_FLOATS(size) ((size) + 8)
@@ -50,6 +55,7 @@ typedef struct {
 typedef struct {
     Heads heads; // as the kernels see them: a lone KV head's group is just the heads that are here
     bool deterministic;
+    bool streams;                // narrow pieces run on attention_codes.cu
     bool warpgroups[TILE_KINDS]; // the kind runs on Hopper's own kernel
     int chunk_keys[TILE_KINDS];
     int resident[TILE_KINDS];    // pieces that fill the device once

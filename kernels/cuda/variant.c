@@ -12,6 +12,7 @@ static bool apply(Variant *variant, const char *text, int length, Error *err) {
     } settings[] = {
         {"wgmma_prefill=", &variant->wgmma_prefill, 0, 1},
         {"wgmma_decode=", &variant->wgmma_decode, 0, 1},
+        {"stream_codes=", &variant->stream_codes, 0, 1},
         {"chain=", &variant->chain, 0, 1},
         {"skinny_rows=", &variant->skinny_rows, 0, MAX_SKINNY_ROWS},
         {"prefetch_kib=", &variant->prefetch_kib, 0, 1024},
@@ -44,6 +45,7 @@ bool variant_read(Variant *variant, Error *err) {
     *variant = (Variant){
         .wgmma_prefill = 1,
         .wgmma_decode = 1,
+        .stream_codes = 1,
         .chain = 1,
         .skinny_rows = MAX_SKINNY_ROWS,
         .prefetch_kib = 96,

@@ -11,7 +11,7 @@ enum { MAX_SKINNY_ROWS = 32, MAX_CLUSTER = 8 };
 
 // docs/cuda.md describes each. What the GPU cannot do stays off.
 typedef struct {
-    int wgmma_prefill, wgmma_decode, chain;
+    int wgmma_prefill, wgmma_decode, stream_codes, chain;
     int skinny_rows, prefetch_kib, check_order, sampler_blocks;
     int streamed_rows, fp8_products, decoded_kib;
 } Variant;

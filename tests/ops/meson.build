@@ -14,6 +14,12 @@ test('cuda_ops',
   suite: 'gpu',
   kwargs: tap,
 )
+cuda_kv_sources = files('test_cuda_kv.c')
+test('cuda_kv',
+  executable('test_cuda_kv', cuda_kv_sources, dependencies: [ops_deps, cuda_kernels]),
+  suite: 'gpu',
+  kwargs: tap,
+)
 tap_sources = files('test_taps.c', 'ranks.c')
 test('cpu_taps', executable('test_cpu_taps', tap_sources, dependencies: ops_deps), kwargs: tap)
 test('cuda_taps',
