@@ -54,6 +54,15 @@ def test_targets_give_each_layer_its_first_match(tiny):
     assert "FP8 per channel: lm_head\n" in text
 
 
+def test_a_fused_layer_s_name_stands_for_its_parts(tiny):
+    ignore = ["model.layers.0.self_attn.qkv_proj", "re:.*1.mlp.gate_up_proj", "*.2.*v_proj"]
+    text = inspect(tiny, "-q=fp8", "--quantization-config", json.dumps({"ignore": ignore}))
+    assert re.search("ignored: (.*)", text)[1].replace("model.layers.", "") == (
+        "0.self_attn.q_proj, 0.self_attn.k_proj, {0,2}.self_attn.v_proj, "
+        "1.mlp.gate_proj, 1.mlp.up_proj"
+    )
+
+
 W4 = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "group_size": 128}}
 
 
@@ -88,6 +97,11 @@ def test_a_config_alone_is_planned_for_an_imagined_gpu(tiny, tmp_path, declared,
 
 def test_it_names_what_would_stop_a_start(tiny, tmp_path):
     assert "nvfp4_per_token" in inspect(tiny, "-q", "nvfp4_per_token", status=1)
+    for config, cause in [
+        ({"linear": {"activation": "int4"}}, "the activation int4 is not supported"),
+        ({"ignore": "lm_head"}, "ignore must be a list"),
+    ]:
+        assert cause in inspect(tiny, "--quantization-config", json.dumps(config), status=1)
     assert "query heads" in inspect(tiny, "-tp=64", status=1)
     assert "has shape" in inspect(tiny, '--hf-overrides={"intermediate_size": 64}', status=1)
     folder = shutil.copytree(tiny, tmp_path / "model")

@@ -114,7 +114,7 @@ def test_logprobs_on_any_ranks_and_after_sleep_and_reload(checkpoint, name, tmp_
         assert probe(client) == first
 
 
-@pytest.mark.parametrize("name", ["compressed-8", "compressed-packed", "gptq"])
+@pytest.mark.parametrize("name", ["compressed-8", "compressed-packed", "gptq", "modelopt-nvfp4"])
 def test_with_rounded_activations(checkpoint, name):
     """Under 16 bits, inputs of integer and FP4 weights are rounded to 8 bits in blocks of 32."""
     folder, flags = checkpoint(name), (*FLAGS, "--dtype=bfloat16")

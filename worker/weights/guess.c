@@ -174,10 +174,16 @@ static void guess_fp8(Guess *guess, const json_t *declaration, const Module *mod
         add(guess, "input_scale", DTYPE_F32, SINGLE);
 }
 
+static const json_t *layer_of(const json_t *layers, const Module *module) {
+    char *experts = module_experts(module->name);
+    const json_t *all = experts ? json_object_get(layers, experts) : NULL;
+    free(experts);
+    return all ? all : json_object_get(layers, module->name);
+}
+
 static void guess_modelopt(Guess *guess, const json_t *declaration, const Module *module) {
     const json_t *layers = json_object_get(declaration, "quantized_layers");
-    const char *algorithm =
-        text_of(layers ? json_object_get(layers, module->name) : declaration, "quant_algo");
+    const char *algorithm = text_of(layers ? layer_of(layers, module) : declaration, "quant_algo");
     if (!*algorithm || (module->use == USE_HEAD && !layers))
         return;
     if (strcasestr(algorithm, "NVFP4")) {

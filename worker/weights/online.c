@@ -53,7 +53,7 @@ static bool is_expression(const char *pattern) {
     return strncmp(pattern, "re:", strlen("re:")) == 0;
 }
 
-bool module_matches(const char *module, const char *pattern) {
+static bool name_matches(const char *module, const char *pattern) {
     if (!is_expression(pattern))
         return fnmatch(pattern, module, 0) == 0;
     pcre2_code *code = compile(pattern);
@@ -62,6 +62,32 @@ bool module_matches(const char *module, const char *pattern) {
                                            match, NULL) >= 0;
     pcre2_match_data_free(match);
     pcre2_code_free(code);
+    return found;
+}
+
+char *module_experts(const char *module) {
+    const char *place = strstr(module, ".experts.");
+    return place ? xprintf("%.*s.experts", (int)(place - module), module) : NULL;
+}
+
+// The name that vLLM gives the module and its neighbours together, if `pattern` spells that out.
+static char *fused_name(const char *module, const char *pattern) {
+    static const char *const parts[][2] = {{".q_proj", "qkv_proj"},
+                                           {".k_proj", "qkv_proj"},
+                                           {".v_proj", "qkv_proj"},
+                                           {".gate_proj", "gate_up_proj"},
+                                           {".up_proj", "gate_up_proj"}};
+    const char *last = strrchr(module, '.');
+    for (size_t i = 0; last && i < COUNT_OF(parts); i++)
+        if (strcmp(last, parts[i][0]) == 0 && strstr(pattern, parts[i][1]))
+            return xprintf("%.*s.%s", (int)(last - module), module, parts[i][1]);
+    return strstr(pattern, "experts") ? module_experts(module) : NULL;
+}
+
+bool module_matches(const char *module, const char *pattern) {
+    char *fused = fused_name(module, pattern);
+    const bool found = name_matches(module, pattern) || (fused && name_matches(fused, pattern));
+    free(fused);
     return found;
 }
 
@@ -88,6 +114,18 @@ static const Scheme *find_scheme(Fields *fields, const char *name) {
     return NULL;
 }
 
+// The weights' scheme and the back end decide how activations are rounded, so any of vLLM's dynamic
+// ones will do.
+static void check_activation(Fields *fields, const char *name) {
+    static const char *const known[] = {
+        "", "fp8_per_tensor_dynamic", "fp8_per_token", "fp8_per_block_dynamic", "mxfp8", "mxfp4"};
+    for (size_t i = 0; i < COUNT_OF(known); i++)
+        if (strcmp(name, known[i]) == 0)
+            return;
+    FIELDS_FAIL(fields, CODE_UNIMPLEMENTED, "the activation %.80s %s", name,
+                strstr(name, "static") ? "needs calibrated scales" : "is not supported");
+}
+
 // A name, or {"weight": name, "activation": name or null}.
 static Rule read_rule(Fields *outer, json_t *value, Rule rule) {
     Fields fields = {value, outer->err, outer->ok};
@@ -98,9 +136,7 @@ static Rule read_rule(Fields *outer, json_t *value, Rule rule) {
         const char *activation = fields_string(&fields, "activation", "");
         if (weight)
             rule.scheme = find_scheme(&fields, weight);
-        if (strstr(activation, "static"))
-            FIELDS_FAIL(&fields, CODE_UNIMPLEMENTED, "the activation %.80s needs calibrated scales",
-                        activation);
+        check_activation(&fields, activation);
         const json_t *given = json_object_get(value, "activation");
         rule.full_activations = json_is_null(given);
         if (json_object_size(value) >
@@ -124,7 +160,9 @@ static bool read_config(Online *self, Error *err) {
             self->linear = read_rule(&fields, value, self->linear);
         } else if (strcmp(key, "moe") == 0) {
             self->moe = read_rule(&fields, value, self->moe);
-        } else if (strcmp(key, "ignore") == 0 && json_is_array(value)) {
+        } else if (strcmp(key, "ignore") == 0 && !json_is_null(value)) {
+            if (!json_is_array(value))
+                check_pattern(&fields, NULL);
             for (size_t i = 0; i < json_array_size(value); i++)
                 check_pattern(&fields, json_string_value(json_array_get(value, i)));
         } else if (strcmp(key, "targets") == 0 && json_is_object(value)) {
@@ -133,10 +171,9 @@ static bool read_config(Online *self, Error *err) {
                 VEC_PUSH(&self->targets, read_rule(&fields, target, (Rule){pattern}));
             }
         } else if (!json_is_null(value)) {
-            FIELDS_FAIL(
-                &fields, CODE_INVALID_ARGUMENT,
-                "it has %.80s, but takes linear, moe, a list to ignore, and an object of targets",
-                key);
+            FIELDS_FAIL(&fields, CODE_INVALID_ARGUMENT,
+                        "it has %.80s, but takes linear, moe, ignore, and an object of targets",
+                        key);
         }
     }
     return fields.ok;

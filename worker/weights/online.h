@@ -28,6 +28,11 @@ typedef struct {
 // The head is quantized only if `targets` names it.
 Treatment online_treatment(const Online *online, const Module *module);
 
+// For an expert's matrix, the name of its layer's experts as one module, which is all that vLLM
+// and transformers have; else NULL. The caller frees it.
+char *module_experts(const char *module);
+
 // Whether a module's name is `pattern`, matches it as a glob, or begins with a match of what
-// follows its "re:". A malformed expression matches nothing.
+// follows its "re:". A malformed expression matches nothing. The name of a fused layer, such as
+// qkv_proj or experts, counts for each of its parts.
 bool module_matches(const char *module, const char *pattern);
