@@ -9,15 +9,11 @@ static bool attach_workspace(const Entry *entry, Backend *backend, Error *err) {
 static bool declare_model(Blueprint *self, const Worker__Setup *setup, WeightsAtHand weights,
                           Error *err) {
     const QuantConfig *declared = &self->config.quantization;
-    if (weights == WEIGHTS_MADE_UP && declared->method != METHOD_NONE)
-        return FAIL(
-            err, CODE_UNIMPLEMENTED,
-            "--load-format dummy cannot make up a quantized checkpoint; pass --hf-overrides "
-            "'{\"quantization_config\": null}', and perhaps --quantization");
     Online *online = online_new(setup->quantization, setup->quantization_config, declared, err);
+    const bool ok = online && online_fake(online, setup->fake_weights, declared, err);
     Checkpoint *checkpoint =
-        online && weights == WEIGHTS_ON_DISK ? checkpoint_open(setup->model_dir, err) : NULL;
-    if (online && (checkpoint || weights != WEIGHTS_ON_DISK))
+        ok && weights == WEIGHTS_ON_DISK ? checkpoint_open(setup->model_dir, err) : NULL;
+    if (ok && (checkpoint || weights != WEIGHTS_ON_DISK))
         self->model = model_new(&self->config, &self->shard, &self->limits, &self->registry,
                                 &(Survey){checkpoint, declared, online, self->limits.type},
                                 *setup->fake_kv, err);

@@ -16,7 +16,7 @@ typedef struct {
 typedef enum {
     WEIGHTS_ON_DISK,
     WEIGHTS_MADE_UP,
-    WEIGHTS_GUESSED, // from the config; such a plan has the right sizes, but cannot be loaded
+    WEIGHTS_GUESSED, // from the config, as for made-up ones
 } WeightsAtHand;
 
 // The blueprint starts as zeros, must not move, and borrows the device. Clear it after a failure

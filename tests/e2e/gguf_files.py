@@ -78,7 +78,7 @@ def add_config(writer, config, head_size):
     if head_size * config.num_attention_heads != config.hidden_size:
         writer.add_key_length(head_size)
         writer.add_value_length(head_size)
-    if config.model_type in ("mistral", "phi3"):
+    if config.model_type in ("mistral", "mixtral", "phi3"):
         writer.add_sliding_window(config.sliding_window or 0)
     if config.model_type in ("mixtral", "qwen3_moe"):
         writer.add_expert_count(config.num_local_experts)

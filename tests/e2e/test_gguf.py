@@ -90,6 +90,30 @@ def test_phi3_keeps_its_fused_tensors(tmp_path):
         check_against(Oracle(decoded), client, random_ids(70), 3)
 
 
+EXPERTS = {
+    "mixtral": {"intermediate_size": 256},
+    "qwen3_moe": {"moe_intermediate_size": 96, "mlp_only_layers": [], "norm_topk_prob": True},
+}
+
+
+@pytest.mark.parametrize("family", EXPERTS)
+def test_stacked_experts_sliced_or_dealt_out(tmp_path, family):
+    small, large = in_turn(SMALL_BLOCKS), in_turn(LARGE_BLOCKS)
+    sizes = {"hidden_size": 256, "num_attention_heads": 8, "num_hidden_layers": 2}
+    model = convert(
+        tmp_path,
+        family,
+        lambda name: (large if "_exps" in name and "down" not in name else small)(name),
+        **sizes,
+        **EXPERTS[family],
+    )
+    with Server(model.path, *FLAGS) as server, Client(server) as client:
+        check_against(model.oracle, client, random_ids(100), 3)
+        cold = weights.probe(client)
+    assert weights.cold_start(model.path, *FLAGS, "-tp=3") == cold
+    assert weights.cold_start(model.path, *FLAGS, "-tp=2", "--enable-expert-parallel") == cold
+
+
 LINEAR = {"rope_type": "linear", "rope_theta": 3e4, "factor": 4.0}
 
 

@@ -63,6 +63,16 @@ def test_a_fused_layer_s_name_stands_for_its_parts(tiny):
     )
 
 
+def test_experts_have_a_scheme_of_their_own_and_routers_none(small_model):
+    config = {"moe": "int8_per_channel_static", "ignore": ["*.2.mlp.experts"]}
+    text = inspect(small_model("qwen3_moe"), "-q=fp8", "--quantization-config", json.dumps(config))
+    formats = dict(re.findall(r" {3}(\w.*?): (model.*)", text.replace("model.layers.", "model.")))
+    assert "model.0.mlp.experts.{0-6}.up_proj" in formats["INT8 per channel"]
+    assert "model.2.mlp.experts.{0-6}.down_proj" in formats["float32, ignored"]
+    assert "model.{0,2}.mlp.gate," in formats["float32"]
+    assert "experts" not in formats["FP8 per tensor"]
+
+
 W4 = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "group_size": 128}}
 
 

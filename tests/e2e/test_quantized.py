@@ -24,6 +24,7 @@ from quantized import (
 )
 from server import Server, refusal
 from test_oracle import check_against
+from test_python_control import Client as Trainer
 from weights import FLAGS, PROMPT, SETTINGS, probe, read_tensors
 from wire import Client, pb
 
@@ -31,7 +32,8 @@ from wire import Client, pb
 FORMATS = ["fp8-tensor", "fp8-block", "fp8-fused", "compressed-8", "compressed-packed"]
 FORMATS += ["gptq", "awq", "modelopt-fp8", "modelopt-nvfp4", "modelopt-fused", "modelopt-mixed"]
 MORE = ["fp8-tensor-inv", "gptq-v2", "modelopt-channel", "modelopt-block"]
-EXACT = (*FLAGS, "--dtype=float32", "--threads=1")
+FULL_CACHE = (*FLAGS, "--kv-cache-dtype=none")  # some of the checkpoints declare a quantized one
+EXACT = (*FULL_CACHE, "--dtype=float32", "--threads=1")
 ATTENTION, DOWN = "model.layers.0.self_attn", "model.layers.0.mlp.down_proj"
 SCATTERED = "model.layers.1.mlp.down_proj"  # GPTQ's is asymmetric, and in act-order
 
@@ -114,10 +116,41 @@ def test_logprobs_on_any_ranks_and_after_sleep_and_reload(checkpoint, name, tmp_
         assert probe(client) == first
 
 
+@pytest.mark.parametrize("name", [*FORMATS, *MORE[1:]])
+def test_dummy_weights_have_the_declared_format_and_take_a_trainer_s(checkpoint, name, tmp_path):
+    folder = checkpoint(name)
+    shutil.copy(folder / "config.json", tmp_path)
+    dummy = (tmp_path, *EXACT, "--load-format=dummy")
+    with Server(*dummy) as server, Client(server) as client:
+        made_up = probe(client)
+        assert all(-20 < score.logprob < -0.1 for score in scored(client).prompt_logprobs)
+        client.command("Reload", folder=str(folder))
+        real = probe(client)
+    assert real == weights.cold_start(folder, *EXACT)
+    with Server(*dummy, "-tp=2") as server, Client(server) as client:
+        assert probe(client) == made_up
+        Trainer(server).update_weights(read_tensors(folder))
+        assert probe(client) == real
+
+
+def test_a_stream_s_zeros_are_checked_though_they_fill_nothing(checkpoint):
+    folder, name = checkpoint("gptq-v2"), f"{DOWN}.qzeros"  # they are symmetric
+    tensors = {k: v for k, v in read_tensors(folder).items() if k.startswith(DOWN)}
+    with Server(folder, *EXACT) as server, Client(server) as client:
+        cold = probe(client)
+        update = weights.Update(client, tensors | {name: tensors[name] - 1})
+        call = update.write(tensors.keys() - {name}).start_piece(name)
+        assert f"{name} is asymmetric" in client.finish(call, pb.INVALID_ARGUMENT).message
+        refused = client.finish(client.submit(PROMPT), pb.FAILED_PRECONDITION)
+        assert f"{DOWN}.qweight" in refused.message
+        weights.update(client, tensors, piece_bytes=1000)
+        assert probe(client) == cold
+
+
 @pytest.mark.parametrize("name", ["compressed-8", "compressed-packed", "gptq", "modelopt-nvfp4"])
 def test_with_rounded_activations(checkpoint, name):
     """Under 16 bits, inputs of integer and FP4 weights are rounded to 8 bits in blocks of 32."""
-    folder, flags = checkpoint(name), (*FLAGS, "--dtype=bfloat16")
+    folder, flags = checkpoint(name), (*FULL_CACHE, "--dtype=bfloat16")
     with Server(folder, *flags, "--threads=2") as server, Client(server) as client:
         alone = scored(client)
     crowded = ("-tp=3", "--max-num-batched-tokens=17")
@@ -192,10 +225,18 @@ def test_gptq_v2_zeros_under_the_label_of_v1(checkpoint, tmp_path):
     assert ours[name].equal(read_tensors(source / "decoded")[name].flatten())
 
 
-def test_every_spelling_of_a_kv_scale_leaves_a_full_cache_alone(checkpoint, tmp_path):
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["k_scale", "v_proj.v_scale", "q_scale", "prob_output_scale"],
+        ["k_proj.k_scale", "v_scale"],
+        ["qkv_proj.k_scale", "kv_scale"],
+        [f"{p}_proj.output_scale" for p in "qkv"],
+    ],
+    ids=lambda names: names[0],
+)
+def test_every_spelling_of_a_kv_scale_leaves_a_full_cache_alone(checkpoint, names, tmp_path):
     source = checkpoint("fp8-tensor")
-    names = ["k_scale", "v_scale", "q_scale", "kv_scale", "prob_output_scale", "k_proj.k_scale"]
-    names += ["v_proj.v_scale", "qkv_proj.k_scale", *(f"{p}_proj.output_scale" for p in "qkv")]
     extra = {f"{ATTENTION}.{name}": torch.tensor(8.0) for name in names}
     extra |= {f"{ATTENTION}.{p}_zero_point": torch.zeros(1).to(torch.int8) for p in "qkv"}
     with Server(altered(source, tmp_path, extra), *EXACT) as server, Client(server) as client:
@@ -466,6 +507,14 @@ def test_one_line_says_which_layers_stay(floats):
         name in staying for name in ("embed_tokens", "lm_head", "down_proj", "1.self_attn.v")
     )
     assert "q_proj" not in staying and "0.self_attn.v" not in staying
+
+
+# Fake quantization.
+
+
+def test_quantized_weights_are_not_faked(checkpoint):
+    log = refusal(checkpoint("fp8-block"), *FLAGS, "--fake-quant=weights=nvfp4")
+    assert "--fake-quant of weights is for 16-bit checkpoints" in log
 
 
 # Memory.

@@ -4,10 +4,11 @@
 #include "worker/weights/unpack.h"
 
 struct Arrival {
-    char *name;    // as the entries spell it
-    Entry *entry;  // NULL for a tensor that is taken and ignored
-    bool refused;  // it can never be written
-    Tensor tensor; // as announced, with no data
+    char *name;          // as the entries spell it
+    Entry *entry;        // NULL for a tensor that is taken and ignored
+    const Entry *filler; // of one that fills nothing, but whose values are yet to be checked
+    bool refused;        // it can never be written
+    Tensor tensor;       // as announced, with no data
     size_t received;
     char *gathered; // the pieces so far, of a tensor that is taken whole
     // A stream cannot be read twice, so tied tensors are compared by what each leaves in the entry.
@@ -54,13 +55,10 @@ static bool check_tensor(const Entry *entry, const Tensor *tensor, Error *err) {
                   : entry_check_vector(entry, tensor, err);
 }
 
-// The entry of a tensor that a format has, but that fills nothing. If its values matter, they must
-// be at hand: in a stream, a fault in them would come too late.
+// The entry of a tensor that a format has, but that fills nothing.
 static const Entry *find_filler(const Loader *loader, const Tensor *tensor) {
     const Entry *entry = registry_find(loader->registry, loader_respell(loader, tensor->name).text);
-    if (!entry || !entry->intake || source_fills(entry->intake->source))
-        return NULL;
-    return tensor->data || entry->intake->source->reading == READ_NOTHING ? entry : NULL;
+    return entry && entry->intake && !source_fills(entry->intake->source) ? entry : NULL;
 }
 
 static bool is_quantized(const Entry *entry) {
@@ -151,7 +149,8 @@ void loader_expect(Loader *loader, const Tensor *tensors, size_t count) {
     for (size_t i = 0; i < parts.count; i++) {
         const Tensor *tensor = &parts.items[i];
         Entry *entry = entry_for(loader, tensor->name);
-        if (!entry && !is_known_extra(loader, tensor) && !find_filler(loader, tensor))
+        const Entry *filler = find_filler(loader, tensor);
+        if (!entry && !filler && !is_known_extra(loader, tensor))
             continue;
         Arrival *arrival = find_arrival(loader, tensor->name);
         if (!arrival) {
@@ -160,7 +159,9 @@ void loader_expect(Loader *loader, const Tensor *tensors, size_t count) {
                                  .entry = entry};
             HASH_ADD_KEYPTR(hh, loader->arrivals, arrival->name, strlen(arrival->name), arrival);
         }
-        arrival->refused = entry && !check_tensor(entry, tensor, &ignored);
+        arrival->refused =
+            (entry || filler) && !check_tensor(entry ? entry : filler, tensor, &ignored);
+        arrival->filler = filler && filler->intake->source->reading != READ_NOTHING ? filler : NULL;
         arrival->tensor = *tensor;
         arrival->tensor.name = arrival->tensor.type_name = arrival->name;
         arrival->tensor.data = NULL;
@@ -223,7 +224,8 @@ static bool end_tensor(Loader *loader, Arrival *arrival, Error *err) {
 
 // Scales and transposed codes need the whole tensor. One that comes in pieces waits on the host.
 static bool gather(Backend *backend, Arrival *arrival, const Piece *piece, Error *err) {
-    const Intake *intake = arrival->entry->intake;
+    const Entry *entry = arrival->filler ? arrival->filler : arrival->entry;
+    const Intake *intake = entry->intake;
     Tensor tensor = arrival->tensor;
     const bool readable = !piece->on_device || intake->source->reading == READ_ONLINE;
     const bool in_place = piece->bytes == tensor.bytes && readable;
@@ -244,9 +246,9 @@ static bool gather(Backend *backend, Arrival *arrival, const Piece *piece, Error
             return true;
     }
     tensor.data = in_place ? piece->data : arrival->gathered;
-    const bool ok =
-        check_tensor(arrival->entry, &tensor, err) &&
-        unpack_tensor(backend, intake, &tensor, piece->stride, in_place && piece->on_device, err);
+    const bool ok = check_tensor(entry, &tensor, err) &&
+                    (arrival->filler || unpack_tensor(backend, intake, &tensor, piece->stride,
+                                                      in_place && piece->on_device, err));
     free(arrival->gathered);
     arrival->gathered = NULL;
     return ok;
@@ -260,6 +262,9 @@ static bool write_piece(Loader *loader, Arrival *arrival, const Piece *piece, Er
         return FAIL(err, CODE_INVALID_ARGUMENT,
                     "got %zu bytes at offset %zu, when %zu of its %zu bytes had come", piece->bytes,
                     piece->offset, arrival->received, arrival->tensor.bytes);
+    Backend *backend = loader->registry->backend;
+    if (arrival->filler && piece->bytes > 0 && !gather(backend, arrival, piece, err))
+        return false;
     Entry *entry = arrival->entry;
     if (!entry || piece->bytes == 0) {
         arrival->received += piece->bytes;
@@ -278,7 +283,6 @@ static bool write_piece(Loader *loader, Arrival *arrival, const Piece *piece, Er
     const Values values = {piece->offset / size,         piece->bytes / size, piece->data,
                            arrival->tensor.type,         piece->on_device,    piece->stride,
                            arrival->tensor.bytes == size};
-    Backend *backend = loader->registry->backend;
     if (!(is_quantized(entry) ? gather(backend, arrival, piece, err)
                               : entry_store(backend, entry, &values, err)))
         return false;
@@ -333,6 +337,8 @@ void loader_rewind(Loader *loader) {
 void loader_tally(const Loader *loader, NameList *written, NameList *owed) {
     for (const Arrival *arrival = loader->arrivals; arrival; arrival = arrival->hh.next) {
         const Arrival *twin = twin_of(loader, arrival);
+        if (arrival->filler && !is_complete(arrival))
+            name_list_add(owed, arrival->name);
         if (!arrival->entry || (twin && is_alias(loader, arrival->name)))
             continue;
         const bool complete = is_complete(arrival) && (!twin || is_complete(twin));
@@ -347,6 +353,12 @@ void loader_close(Loader *loader, bool spoil_owed, bool spoil_written) {
         Arrival *next = arrival->hh.next;
         if (arrival->entry && (is_complete(arrival) ? spoil_written : spoil_owed))
             registry_set_valid(loader->registry, arrival->entry, false);
+        if (arrival->filler && !is_complete(arrival) &&
+            spoil_owed) { // the codes may mean other weights
+            const Entry *codes = arrival->filler->intake->weights[0]->planes[PLANE_CODES].entry;
+            registry_set_valid(loader->registry, registry_find(loader->registry, codes->name),
+                               false);
+        }
         free(arrival->gathered);
         free(arrival->name);
         free(arrival);
