@@ -162,6 +162,7 @@ static const Ops cuda_ops = {
     .attention = gpu_attention,
     .gated_input = gpu_gated_input,
     .project_add = gpu_project_add,
+    .project_input = gpu_project_input,
     .head = gpu_head,
     .sample = gpu_sample,
     .tap = gpu_tap,

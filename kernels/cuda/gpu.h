@@ -173,5 +173,6 @@ void gpu_embed(Backend *backend, const EmbedOp *op);
 void gpu_attention_input(Backend *backend, const AttentionInputOp *op);
 void gpu_attention(Backend *backend, const AttentionOp *op);
 void gpu_gated_input(Backend *backend, const GatedInputOp *op);
+void gpu_project_input(Backend *backend, const ProjectInputOp *op);
 void gpu_project_add(Backend *backend, const ProjectAddOp *op);
 void gpu_head(Backend *backend, const HeadOp *op);

@@ -190,6 +190,7 @@ typedef struct {
     int width;
     HeadOutput heads;
     bool in_order; // one warp sums all of a row, and results are rounded as after cuBLASLt
+    int outputs;   // if not 0, SKINNY_HEADS fills only so many columns of the width
 } SkinnyArgs;
 
 // Whether the kernel can normalize such an input itself. Any other has up to MAX_SKINNY_ROWS rows.

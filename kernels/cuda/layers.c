@@ -3,6 +3,7 @@
 #include <limits.h>
 
 #include "kernels/cuda/quantized/quantized.h"
+#include "kernels/recurrence.h"
 
 // Deterministic mode gives cuBLASLt no fewer rows, for which that has kernels of another kind.
 enum { FEWEST_ROWS = 8 };
@@ -91,9 +92,9 @@ static void multiply_skinny(Gpu *gpu, SkinnyArgs args, const Matrix *parts, int 
         launch_skinny(&gpu->queue, &args);
 }
 
-// Leaves the parts' outputs side by side in the scratch.
-static void project(Gpu *gpu, const NormInput *input, const Matrix *parts, int count, int width) {
-    uint16_t *output = gpu->workspace.scratch;
+// Leaves the parts' outputs side by side, in rows of `width`.
+static void project_to(Gpu *gpu, uint16_t *output, const NormInput *input, const Matrix *parts,
+                       int count, int width) {
     if (any_quantized(parts, count)) {
         quantized_multiply(gpu, (Product){output, gpu->limits.type, width, .count = gpu->rows},
                            &(Source){.normed = *input}, parts, count);
@@ -106,6 +107,10 @@ static void project(Gpu *gpu, const NormInput *input, const Matrix *parts, int c
                      (Product){output, run.type, width, gpu->workspace.normed, run, gpu->rows});
         output += run.rows;
     }
+}
+
+static void project(Gpu *gpu, const NormInput *input, const Matrix *parts, int count, int width) {
+    project_to(gpu, gpu->workspace.scratch, input, parts, count, width);
 }
 
 void gpu_embed(Backend *backend, const EmbedOp *op) {
@@ -285,6 +290,49 @@ void gpu_gated_input(Backend *backend, const GatedInputOp *op) {
         gpu->put_off = activation;
     else
         launch_activate(&gpu->queue, &activation);
+}
+
+// Takes what one launch can have, from part *next on: three quantized parts, or runs of floats.
+static int take_three(Matrix taken[3], const ProjectInputOp *op, int *next) {
+    const bool coded = any_quantized(&op->parts[*next], 1);
+    int end = *next, count = 0;
+    while (end < op->count && any_quantized(&op->parts[end], 1) == coded)
+        end++;
+    while (count < 3 && *next < end)
+        taken[count++] = coded ? op->parts[(*next)++] : take_run(op->parts, end, next);
+    return count;
+}
+
+void gpu_project_input(Backend *backend, const ProjectInputOp *op) {
+    Gpu *gpu = (Gpu *)backend;
+    const Limits *limits = &gpu->limits;
+    const NormInput input = {.residual = op->residual, .norm = op->norm, .hidden = limits->hidden};
+    int width = 0;
+    for (int i = 0; i < op->count; width += op->parts[i++].rows)
+        if (!can_multiply(gpu, &op->parts[i]))
+            return;
+    uint16_t *output = op->output;
+    for (int next = 0; width > 0 && next < op->count;) {
+        Matrix parts[3] = {0};
+        const int count = take_three(parts, op, &next);
+        // To the skinny kernel, they are queries, keys and values with heads of 16.
+        const SkinnyArgs args = {
+            .kind = SKINNY_HEADS,
+            .count = gpu->rows,
+            .cols = limits->hidden,
+            .normed = input,
+            .weights = {parts[0].data, parts[1].data, parts[2].data},
+            .output = output,
+            .width = width,
+            .heads.heads = {.query = parts[0].rows / 16, .kv = parts[1].rows / 16, .size = 16},
+            .outputs = parts[0].rows + parts[1].rows + parts[2].rows,
+        };
+        if (is_skinny(gpu, gpu->rows, parts, count, limits->type, false))
+            multiply_skinny(gpu, args, parts, count);
+        else
+            project_to(gpu, output, &input, parts, count, width);
+        output += args.outputs;
+    }
 }
 
 void gpu_sum_over_ranks(Gpu *gpu, float *values, size_t count) {

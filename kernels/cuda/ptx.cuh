@@ -23,8 +23,9 @@ DEVICE uint32_t shared_address(const void *pointer) {
 }
 
 // Programmatic dependent launch. A kernel may start while those ahead of it still run. Until it has
-// waited, it writes nothing, and reads only weights, the packet and the block tables. No kernel may
-// use __restrict__ or __ldg, since the compiler can move such loads above the wait.
+// waited, it writes nothing, and reads only weights, the packet, the block tables and what earlier
+// steps left. No kernel may use __restrict__ or __ldg, since the compiler can move such loads above
+// the wait.
 DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -355,7 +355,8 @@ static int units_abreast(int units, int processors) {
 
 static Cut cut_work(const Queue *queue, const SkinnyArgs &args, int held) {
     Cut cut;
-    cut.units = args.kind == SKINNY_GATE ? args.width / 8 : CEIL_DIV(args.width, 16);
+    const int outputs = args.outputs ? args.outputs : args.width;
+    cut.units = args.kind == SKINNY_GATE ? outputs / 8 : CEIL_DIV(outputs, 16);
     cut.abreast = units_abreast(cut.units, queue->processors);
     const int room = MIN(MAX_SHARED, (int)queue->shared_limit) - held;
     const int slab_bytes =
