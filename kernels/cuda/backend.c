@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "kernels/cuda/quantized/quantized.h"
+#include "kernels/cuda/recurrence/recur.h"
 
 enum { CHAINED_GRAPHS_VERSION = 12030 }; // CUDA 12.3
 
@@ -42,7 +43,7 @@ static Workspace lay_out(const Gpu *gpu, void *base) {
     w.product_scratch = carve(
         &carving, gpu->options.deterministic ? gpu_trial_bytes(limits) : PRODUCT_SCRATCH_BYTES, 1);
     w.quantized = carve(&carving, gpu->quantized_bytes, 1);
-    w.scratch = carve(&carving, gpu_scratch_bytes(gpu), 1);
+    w.scratch = carve(&carving, MAX(gpu_scratch_bytes(gpu), recurrence_scratch_bytes(limits)), 1);
     w.bytes = carving.used;
     return w;
 }
@@ -71,7 +72,7 @@ static bool check_limits(const Gpu *gpu, const Limits *limits, Error *err) {
     if (gpu->options.deterministic && limits->collective->ranks > MAX_FIXED_TERMS)
         return FAIL(err, CODE_UNIMPLEMENTED, "deterministic mode runs on %d ranks at most, not %d",
                     MAX_FIXED_TERMS, limits->collective->ranks);
-    return true;
+    return recurrence_check(gpu, &limits->recurrence, err);
 }
 
 static bool configure(Backend *backend, const Limits *limits, Error *err) {
@@ -152,6 +153,7 @@ static const Ops cuda_ops = {
     .configure = configure,
     .workspace_bytes = workspace_bytes,
     .kv_block_bytes = kv_block_bytes,
+    .state_record_bytes = gpu_state_record_bytes,
     .attach = attach,
     .begin_step = gpu_begin_step,
     .forward = gpu_forward,
@@ -163,6 +165,7 @@ static const Ops cuda_ops = {
     .gated_input = gpu_gated_input,
     .project_add = gpu_project_add,
     .project_input = gpu_project_input,
+    .recur = gpu_recur,
     .head = gpu_head,
     .sample = gpu_sample,
     .tap = gpu_tap,

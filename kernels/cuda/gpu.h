@@ -5,10 +5,12 @@
 
 #include "kernels/cuda/products.h"
 #include "kernels/cuda/quantized/kernels.h"
+#include "kernels/cuda/recurrence/kernels.h"
 
 enum {
     STAGING_BYTES = 16 << 20,
     MAX_GRAPH_ROWS = 1024, // larger steps last long enough to hide their launches
+    GRAPH_MIXES = 16,
     MAX_TRIALS = 32,
 };
 
@@ -86,8 +88,8 @@ typedef struct {
     Workspace workspace;
     Flight flights[STEPS_IN_FLIGHT];
     uint64_t begun, ended, polled;
-    // By padded rows, and by whether there are narrow pieces, wide pieces and merges.
-    Graph graphs[MAX_GRAPH_ROWS + 1][2][2][2];
+    // By padded rows, and by the kernels that a step needs, as step.c numbers them.
+    Graph graphs[MAX_GRAPH_ROWS + 1][GRAPH_MIXES];
     Trial trials[MAX_TRIALS];
     int trial_count;
     size_t quantized_bytes; // of the workspace, for the matrices admitted so far
@@ -98,6 +100,8 @@ typedef struct {
     int pick_count, top_count;
     const Pick *picks; // on the device, as are the bans
     const Ban *bans;
+    SpanCounts spans; // all 0 without recurrent heads
+    const SpanCounts *device_spans;
     bool capturing;
     ActivateArgs put_off; // if it has `fused`: what gated_input left to project_add
 } Gpu;

@@ -14,14 +14,24 @@ enum {
 };
 
 static size_t widest_input(const Limits *limits) {
-    return MAX(MAX(limits->hidden, limits->intermediate), limits->heads.query * limits->heads.size);
+    const Recurrence *shape = &limits->recurrence;
+    const int mixed = MAX(limits->heads.query * limits->heads.size,
+                          shape->groups * shape->heads * shape->value_size);
+    return MAX(MAX(limits->hidden, limits->intermediate), mixed);
+}
+
+static size_t widest_output(const Limits *limits) {
+    const Recurrence *shape = &limits->recurrence;
+    const int heads = FUSED_HEADS(limits->heads) * limits->heads.size;
+    const int signals =
+        2 * shape->groups * (shape->key_size + shape->heads * (shape->value_size + 1));
+    const int mixed = MAX(heads, signals + 16 * MAX_INPUT_PARTS);
+    return MAX(MAX(mixed, 2 * limits->intermediate), MAX(limits->hidden, limits->vocab_shard));
 }
 
 size_t gpu_trial_bytes(const Limits *limits) {
-    const int heads = FUSED_HEADS(limits->heads) * limits->heads.size;
-    const size_t outputs =
-        MAX(MAX(heads, 2 * limits->intermediate), MAX(limits->hidden, limits->vocab_shard));
-    return LIBRARY_ROWS * (widest_input(limits) * sizeof(uint16_t) + outputs * sizeof(float));
+    return LIBRARY_ROWS *
+           (widest_input(limits) * sizeof(uint16_t) + widest_output(limits) * sizeof(float));
 }
 
 // Fills the first COMPARED_ROWS rows with values from -1 to 1. `host` is room for twice as many.
@@ -76,7 +86,8 @@ bool gpu_sums_agree(Gpu *gpu, const Matrix *matrix, DType output_type, bool add)
         if (trial->rows == matrix->rows && trial->cols == matrix->cols &&
             trial->output_type == output_type && trial->add == add)
             return trial->agree;
-    if (gpu->trial_count == MAX_TRIALS || gpu->capturing || queue_failed(&gpu->queue))
+    if (gpu->trial_count == MAX_TRIALS || gpu->capturing || queue_failed(&gpu->queue) ||
+        (size_t)matrix->rows > widest_output(&gpu->limits))
         return false;
 
     const size_t count = (size_t)COMPARED_ROWS * MAX(matrix->rows, matrix->cols);

@@ -2,7 +2,7 @@
 // pointers are already those that its parts will have on the device.
 #include <assert.h>
 
-#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/recurrence/recur.h"
 
 enum {
     PART_ALIGNMENT = 16,
@@ -36,7 +36,8 @@ size_t gpu_packet_bytes(const Limits *limits, const Tiling *tiling) {
     const size_t bytes = sizeof(DeviceTiling) + change_room(limits) + ALIGNMENT_SLACK +
                          limits->max_rows * (sizeof(SentRow) + sizeof(Pick)) +
                          limits->max_slots * sizeof(Ban) * MAX_BANS + pieces * sizeof(Piece) +
-                         tiling->max_merges * sizeof(Merge);
+                         tiling->max_merges * sizeof(Merge) +
+                         recurrence_plan_bytes(limits, limits->max_slots, limits->max_rows);
     return ROUND_UP(bytes, ENTRY_ALIGNMENT);
 }
 
@@ -134,6 +135,9 @@ static void send_packet(Gpu *gpu, const Packet *packet, const ChangeArgs *change
 void gpu_send_batch(Gpu *gpu, const Batch *batch, const Pinned *pinned) {
     Packet packet = {.host = pinned->host, .device = gpu->workspace.packet};
     DeviceTiling *tiling = take(&packet, sizeof *tiling);
+    void *spans =
+        take(&packet, recurrence_plan_bytes(&gpu->limits, batch->span_count, batch->row_count));
+    recurrence_plan(gpu, batch, spans, device_address(&packet, spans));
     const size_t start = packet.used;
 
     // Megabytes of id lists in one batch are rare enough to be sent ahead, and waited for.

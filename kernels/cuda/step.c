@@ -54,6 +54,13 @@ static void capture(Gpu *gpu, Graph *graph, void (*trunk)(void *context), void *
     gpu->base.graphs_captured++;
 }
 
+// A bit for each kind of work that has kernels of its own.
+static int mix_of_step(const Gpu *gpu) {
+    const Tiling *tiling = &gpu->tiling;
+    return (tiling->piece_counts[TILE_NARROW] > 0) | (tiling->piece_counts[TILE_WIDE] > 0) << 1 |
+           (tiling->merge_count > 0) << 2 | (gpu->spans.longer > 0) << 3;
+}
+
 void gpu_forward(Backend *backend, void (*trunk)(void *context), void *context) {
     Gpu *gpu = (Gpu *)backend;
     Queue *queue = &gpu->queue;
@@ -63,9 +70,7 @@ void gpu_forward(Backend *backend, void (*trunk)(void *context), void *context) 
         trunk(context);
         return;
     }
-    const Tiling *tiling = &gpu->tiling;
-    Graph *graph = &gpu->graphs[gpu->rows][tiling->piece_counts[TILE_NARROW] > 0]
-                               [tiling->piece_counts[TILE_WIDE] > 0][tiling->merge_count > 0];
+    Graph *graph = &gpu->graphs[gpu->rows][mix_of_step(gpu)];
     if (!graph->seen) {
         graph->seen = true;
         trunk(context);
@@ -79,8 +84,8 @@ void gpu_forward(Backend *backend, void (*trunk)(void *context), void *context) 
 
 void gpu_drop_graphs(Gpu *gpu) {
     for (int rows = 0; rows <= MAX_GRAPH_ROWS; rows++) {
-        for (int i = 0; i < 8; i++) {
-            Graph *graph = &gpu->graphs[rows][i / 4][i / 2 % 2][i % 2];
+        for (int i = 0; i < GRAPH_MIXES; i++) {
+            Graph *graph = &gpu->graphs[rows][i];
             if (graph->executable)
                 cudaGraphExecDestroy(graph->executable);
             *graph = (Graph){0};

@@ -68,3 +68,10 @@ test('cpu_recurrence',
   executable('test_cpu_recurrence', 'test_cpu_recurrence.c', mixer_sources, dependencies: ops_deps),
   kwargs: tap,
 )
+cuda_recurrence_sources = files('test_cuda_recurrence.c') + mixer_sources
+test('cuda_recurrence',
+  executable('test_cuda_recurrence', cuda_recurrence_sources,
+             dependencies: [ops_deps, cuda_kernels]),
+  suite: 'gpu',
+  kwargs: tap,
+)

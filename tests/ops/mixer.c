@@ -181,10 +181,12 @@ static const float *put_parameter(Rig *rig, Parameter which, Signal signal, size
     return data;
 }
 
-// This rank's share of a parameter with `each` values for a group, aligned to a float alone.
+// This rank's share of a parameter with `each` values for a group. An interleaved
+// layer's are aligned to a float alone.
 static const float *put_groups(const Mixer *mixer, Parameter which, Signal signal, size_t each) {
     const size_t first = mixer->plan.first_group * each, count = mixer->plan.shape.groups * each;
-    return put_parameter(mixer->rig, which, signal, first - 1, count + 1) + 1;
+    const size_t lead = mixer->plan.interleaved;
+    return put_parameter(mixer->rig, which, signal, first - lead, count + lead) + lead;
 }
 
 // The wide signals come first, and then those of one value a head.
@@ -362,17 +364,20 @@ static double check_row(const float *actual, const double *expected, int width, 
 }
 
 double mixer_check(const Mixer *mixer, double bound) {
-    double worst = 0;
+    double sum = 0;
+    int rows = 0;
     for (int s = 0; s < mixer->plan.sequences; s++) {
         double *expected = expected_outputs(&mixer->plan, s, mixer->lengths[s]);
         for (int position = 0; position < mixer->lengths[s]; position++) {
             const size_t at = (size_t)position * mixer->width;
-            worst = fmax(worst, check_row(mixer_outputs(mixer, s) + at, expected + at, mixer->width,
-                                          bound, s, position));
+            sum += check_row(mixer_outputs(mixer, s) + at, expected + at, mixer->width, bound, s,
+                             position);
+            rows++;
         }
         free(expected);
     }
-    return worst;
+    assert_true(rows > 0);
+    return sum / rows;
 }
 
 void mixer_check_bits(const Mixer *part, const Mixer *whole) {

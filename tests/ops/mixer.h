@@ -54,7 +54,7 @@ void mixer_advance_at_random(Mixer *mixer, int count, int length, uint64_t seed)
 float *mixer_outputs(const Mixer *mixer, int sequence);
 
 // Fails if a row's root mean square error is above `bound` of the row's own, or an element's error
-// above ten times that of its size plus the row's. Returns the worst row's.
+// above ten times that of its size plus the row's. Returns the rows' mean.
 double mixer_check(const Mixer *mixer, double bound);
 
 // Fails unless the groups and tokens of `part` have the very bits that they have in `whole`.

@@ -1,0 +1,308 @@
+// One chunk of tokens on the tensor cores. A warp holds 16 columns of a head's matrix S in its
+// sums. Let g[t] be the product of the decays up to token t, and D[t][s] = g[t] / g[s] for s <= t.
+// With the tokens as the rows of Q, K and V, and their weights in the diagonal matrix W:
+//
+//   Mamba2     U = W V
+//   delta net  U = (1 + L)^-1 W (V - g K S), where L = W (D * K K^T) below the diagonal
+//   both       Y = g Q S + (D * Q K^T) U
+//              S = g[last] S + K^T (D[last] U)
+//
+// A token's row of Y depends on no later token, so those that have yet to come are zeros.
+#pragma once
+
+#include "kernels/cuda/recurrence/tokens.cuh"
+
+// ---- Squares of 16 x 16 across a warp
+
+struct Operand { // bfloat16, as mma's first operand
+    uint32_t at[4];
+};
+
+struct Square { // its sums, for the left and the right half
+    float at[2][4];
+};
+
+DEVICE int square_row(int i) {
+    return threadIdx.x % WARP / 4 + i / 2 * 8;
+}
+
+DEVICE int square_col(int half, int i) {
+    return half * 8 + threadIdx.x % 4 * 2 + i % 2;
+}
+
+// sums += a b^T
+DEVICE void add_product(Square &sums, const Operand &a, const Operand &b) {
+    mma<DTYPE_BF16>(sums.at[0], a.at, b.at[0], b.at[2]);
+    mma<DTYPE_BF16>(sums.at[1], a.at, b.at[1], b.at[3]);
+}
+
+DEVICE Operand narrowed(const Square &square) {
+    Operand out;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const float *pair = &square.at[i / 2][i % 2 * 2];
+        out.at[i] = pack(DTYPE_BF16, pair[0], pair[1]);
+    }
+    return out;
+}
+
+DEVICE Square widened(const Operand &operand) {
+    Square out;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        out.at[i / 4][i % 4] = widen(DTYPE_BF16, (uint16_t)(operand.at[i / 2] >> i % 2 * 16));
+    return out;
+}
+
+DEVICE Square times_columns(Square square, const float *factors) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+        const float2 pair = *(const float2 *)(factors + square_col(i / 4, 0));
+        square.at[i / 4][i % 4] *= pair.x;
+        square.at[i / 4][i % 4 + 1] *= pair.y;
+    }
+    return square;
+}
+
+// Sixteen rows in shared memory, from which a warp loads squares.
+struct Rows {
+    uint32_t start;
+    int row_bytes;
+};
+
+DEVICE Operand load_square(const Rows &rows, int place) {
+    const int lane = threadIdx.x % WARP;
+    Operand out;
+    load_matrices(out.at, rows.start + lane % 16 * rows.row_bytes + lane / 16 * 16 + place * 2);
+    return out;
+}
+
+DEVICE Operand load_transposed(const Rows &rows, int place) {
+    const int lane = threadIdx.x % WARP, row = lane / 16 * 8 + lane % 8;
+    Operand out;
+    load_matrices_transposed(out.at,
+                             rows.start + row * rows.row_bytes + lane / 8 % 2 * 16 + place * 2);
+    return out;
+}
+
+// ---- Tokens in shared memory: the query, the key, the block's values and the head's pace. The
+// pace makes a row an odd number of vectors, which spreads a square over all banks.
+
+#define SLICE_ROW_BYTES(keys, columns) (2 * (2 * (keys) + (columns)) + (int)sizeof(Pace))
+
+// Where a block's share of a head is in a token.
+struct Slice {
+    int query, key, values, pace;
+    int columns;
+};
+
+DEVICE Slice find_slice(const RecurArgs &args, int head, int first_column, int columns) {
+    const int *starts = args.layout.signals;
+    const int group_start = head / args.shape.heads * args.shape.key_size;
+    return {starts[SIGNAL_QUERY] + group_start, starts[SIGNAL_KEY] + group_start,
+            starts[SIGNAL_VALUE] + head * args.shape.value_size + first_column,
+            args.layout.paces + head * PACE_PLACES, columns};
+}
+
+// Eight threads start to copy a span's token number `offset`. One before the span is pending in its
+// record, and one past `length` is zeros.
+template <int KEYS>
+DEVICE void copy_token(uint32_t to, const RecurArgs &args, const Slice &slice, const Span &span,
+                       int offset) {
+    const bool is_new = offset >= 0 && offset < span.length;
+    const bool is_pending = offset < 0 && span.state_from != STATE_EMPTY;
+    const int slot = (span.first_position + offset) & (CHUNK_TOKENS - 1);
+    const uint16_t *token = is_pending ? pending_at(args, span.state_from, slot)
+                                       : token_at(args, is_new ? span.first_row + offset : 0);
+    const bool present = is_new || is_pending;
+    const int own = threadIdx.x % 8 * 8;
+#pragma unroll
+    for (int i = 0; i < KEYS; i += 64) {
+        copy_async(to + 2 * (own + i), token + slice.query + own + i, is_new);
+        copy_async(to + 2 * (KEYS + own + i), token + slice.key + own + i, present);
+    }
+#pragma unroll
+    for (int i = 0; i < MAX_VALUE_SIZE; i += 64)
+        if (own + i < slice.columns)
+            copy_async(to + 2 * (2 * KEYS + own + i), token + slice.values + own + i, present);
+    if (own == 0)
+        copy_async(to + 2 * (2 * KEYS + slice.columns), token + slice.pace, present);
+}
+
+// ---- What a chunk's tokens do to each other. One warp works it out for all of the head's.
+
+struct Mix {
+    uint4 scores[WARP]; // the operand D * Q K^T; Mamba2's takes in W and the skip
+    float gains[CHUNK_TOKENS], carries[CHUNK_TOKENS]; // g and D[last]; Mamba2's carries take in W
+    uint16_t solver[CHUNK_TOKENS][CHUNK_TOKENS + 8];  // (1 + L)^-1 W
+    // On the way there.
+    float logs[CHUNK_TOKENS], weights[CHUNK_TOKENS], lower[CHUNK_TOKENS][CHUNK_TOKENS + 4];
+};
+
+template <RecurrenceKind KIND>
+DEVICE void add_up_decays(Mix &mix, const char *tokens, int row_bytes) {
+    const int t = threadIdx.x % CHUNK_TOKENS;
+    const float2 pace = *(const float2 *)(tokens + (t + 1) * row_bytes - sizeof(Pace));
+    float log = pace.x;
+#pragma unroll
+    for (int distance = 1; distance < CHUNK_TOKENS; distance *= 2) {
+        const float before = __shfl_sync(ALL_LANES, log, (t - distance) & (CHUNK_TOKENS - 1));
+        log += t >= distance ? before : 0;
+    }
+    const float carry = fast_exp2(__shfl_sync(ALL_LANES, log, CHUNK_TOKENS - 1) - log);
+    if (threadIdx.x % WARP < CHUNK_TOKENS) {
+        mix.logs[t] = log;
+        mix.weights[t] = pace.y;
+        mix.gains[t] = fast_exp2(log);
+        mix.carries[t] = KIND == RECURRENCE_MAMBA2 ? carry * pace.y : carry;
+    }
+    __syncwarp();
+}
+
+// Forward substitution, with a column in each lane. `overlaps` is L below its diagonal.
+DEVICE void solve(Mix &mix, const Square &overlaps) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+        const float *pair = &overlaps.at[i / 4][i % 4];
+        *(float2 *)&mix.lower[square_row(i % 4)][square_col(i / 4, 0)] = {pair[0], pair[1]};
+    }
+    __syncwarp();
+    const int own = threadIdx.x % CHUNK_TOKENS;
+    const float weight = mix.weights[own];
+    float column[CHUNK_TOKENS];
+#pragma unroll
+    for (int t = 0; t < CHUNK_TOKENS; t++) {
+        column[t] = t == own ? weight : 0;
+#pragma unroll
+        for (int first = 0; first < t; first += 4) {
+            const float4 four = *(const float4 *)&mix.lower[t][first];
+            const float lower[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                if (first + i < t)
+                    column[t] = fmaf(-lower[i], column[first + i], column[t]);
+        }
+    }
+    if (threadIdx.x % WARP < CHUNK_TOKENS) {
+#pragma unroll
+        for (int t = 0; t < CHUNK_TOKENS; t++)
+            mix.solver[t][own] = narrow(DTYPE_BF16, column[t]);
+    }
+}
+
+template <RecurrenceKind KIND, int KEYS>
+DEVICE void make_mix(Mix &mix, const char *tokens, int row_bytes, float skip) {
+    const Rows rows = {shared_address(tokens), row_bytes};
+    Square scores = {}, overlaps = {};
+#pragma unroll
+    for (int key = 0; key < KEYS; key += 16) {
+        const Operand keys = load_square(rows, KEYS + key);
+        add_product(scores, load_square(rows, key), keys);
+        if (KIND == RECURRENCE_DELTA)
+            add_product(overlaps, keys, keys);
+    }
+    add_up_decays<KIND>(mix, tokens, row_bytes);
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        const int t = square_row(i % 4), s = square_col(i / 4, i % 4);
+        const float decay = fast_exp2(mix.logs[t] - mix.logs[s]);
+        float score = scores.at[i / 4][i % 4] * decay;
+        if (KIND == RECURRENCE_MAMBA2)
+            score = fmaf(score, mix.weights[s], s == t ? skip : 0);
+        scores.at[i / 4][i % 4] = s <= t ? score : 0;
+        overlaps.at[i / 4][i % 4] *= decay * mix.weights[t];
+    }
+    const Operand out = narrowed(scores);
+    mix.scores[threadIdx.x % WARP] = {out.at[0], out.at[1], out.at[2], out.at[3]};
+    if (KIND == RECURRENCE_DELTA)
+        solve(mix, overlaps);
+}
+
+// ---- The matrix
+
+// A warp's columns of S, transposed.
+template <int KEYS>
+struct State {
+    Square at[KEYS / 16];
+};
+
+// A lane's vectors of that are WARP apart, in a record and in shared memory.
+template <int KEYS>
+DEVICE float4 *state_at(const RecurArgs &args, int record, int head, int column) {
+    const int columns = head * args.shape.value_size + column;
+    return (float4 *)record_at(args, record) + columns * (KEYS / 4) + threadIdx.x % WARP;
+}
+
+template <int KEYS>
+DEVICE void load_state(State<KEYS> &state, const float4 *from) {
+#pragma unroll
+    for (int i = 0; i < KEYS / 8; i++) {
+        const float4 four = from[i * WARP];
+        float *to = state.at[i / 2].at[i % 2];
+        to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+    }
+}
+
+template <int KEYS>
+DEVICE void store_state(float4 *to, const State<KEYS> &state) {
+#pragma unroll
+    for (int i = 0; i < KEYS / 8; i++) {
+        const float *from = state.at[i / 2].at[i % 2];
+        to[i * WARP] = {from[0], from[1], from[2], from[3]};
+    }
+}
+
+// Returns Y for the warp's columns, which start at `column` of the block's. The state moves on only
+// if the chunk is whole.
+template <RecurrenceKind KIND, int KEYS>
+DEVICE Operand run_chunk(State<KEYS> &state, const Mix &mix, const Rows &rows, int column,
+                         bool is_whole) {
+    Square outputs = {}, recalled = {}; // Q S, and K S transposed
+#pragma unroll
+    for (int i = 0; i < KEYS / 16; i++) {
+        const Operand part = narrowed(state.at[i]);
+        if (KIND == RECURRENCE_DELTA)
+            add_product(recalled, part, load_square(rows, KEYS + 16 * i));
+        add_product(outputs, load_square(rows, 16 * i), part);
+    }
+
+    Operand operand = load_transposed(rows, 2 * KEYS + column); // U, transposed like `changes`
+    Square changes = widened(operand);
+    if (KIND == RECURRENCE_DELTA) {
+        recalled = times_columns(recalled, mix.gains);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            recalled.at[i / 4][i % 4] = changes.at[i / 4][i % 4] - recalled.at[i / 4][i % 4];
+        changes = {};
+        const Rows solver = {shared_address(mix.solver), sizeof mix.solver[0]};
+        add_product(changes, narrowed(recalled), load_square(solver, 0));
+        operand = narrowed(changes);
+    }
+
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        outputs.at[i / 4][i % 4] *= mix.gains[square_row(i % 4)];
+    const uint4 scores = mix.scores[threadIdx.x % WARP];
+    add_product(outputs, {{scores.x, scores.y, scores.z, scores.w}}, operand);
+
+    if (is_whole) {
+        const Operand carried = narrowed(times_columns(changes, mix.carries));
+        const float gain = mix.gains[CHUNK_TOKENS - 1];
+#pragma unroll
+        for (int i = 0; i < KEYS / 16; i++) {
+#pragma unroll
+            for (int j = 0; j < 8; j++)
+                state.at[i].at[j / 4][j % 4] *= gain;
+            add_product(state.at[i], carried, load_transposed(rows, KEYS + 16 * i));
+        }
+    }
+    return narrowed(outputs);
+}
+
+// The instance of a kernel template for a shape that configure has admitted.
+#define KERNEL_FOR(kernel, shape)                                                                  \
+    ((shape).kind == RECURRENCE_DELTA                                                              \
+         ? ((shape).key_size == 64 ? kernel<RECURRENCE_DELTA, 64> : kernel<RECURRENCE_DELTA, 128>) \
+     : (shape).key_size == 64  ? kernel<RECURRENCE_MAMBA2, 64>                                     \
+     : (shape).key_size == 128 ? kernel<RECURRENCE_MAMBA2, 128>                                    \
+                               : kernel<RECURRENCE_MAMBA2, 256>)

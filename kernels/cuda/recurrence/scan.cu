@@ -1,0 +1,118 @@
+// Prefill: a block takes some columns of one head through all the chunks of a span. The matrix
+// stays in registers.
+//
+// Chunks come in stages of up to four, and the next stage is on its way meanwhile. Each warp first
+// makes the mix of one chunk, which needs no matrix. Then each takes its own columns through all.
+#include "kernels/cuda/recurrence/chunk.cuh"
+
+namespace {
+
+constexpr int MAX_THREADS = MAX_VALUE_SIZE / 16 * WARP;
+constexpr int MAX_STAGE_CHUNKS = 4;
+constexpr size_t MAX_SHARED = 113 << 10; // two blocks fit a multiprocessor of Hopper's
+
+// Shared memory has a mix for each chunk of a stage, and then two stages of tokens.
+struct Job : RecurArgs {
+    int parts, columns; // of a head, and of each
+    int stage_chunks;
+};
+
+} // namespace
+
+// From the span's token number `first` on, in whole chunks.
+template <int KEYS>
+DEVICE void copy_stage(const Job &job, const char *stage, const Slice &slice, const Span &span,
+                       int first) {
+    const int row_bytes = SLICE_ROW_BYTES(KEYS, job.columns);
+    const int chunks = min(job.stage_chunks, CEIL_DIV(span.length - first, CHUNK_TOKENS));
+    for (int row = threadIdx.x / 8; row < chunks * CHUNK_TOKENS; row += job.columns / 4)
+        copy_token<KEYS>(shared_address(stage + row * row_bytes), job, slice, span, first + row);
+    commit_copies();
+}
+
+// Neighbouring lanes trade pairs, so that four of them write a token's 32 bytes at once.
+DEVICE void store_outputs(const Job &job, const Span &span, int first, int head, int column,
+                          const Operand &y) {
+    const bool odd = threadIdx.x % 2;
+    column += odd * 8 + threadIdx.x % 4 / 2 * 4;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        const uint32_t other = __shfl_xor_sync(ALL_LANES, odd ? y.at[i] : y.at[2 + i], 1);
+        const int offset = first + square_row(2 * i);
+        if (offset >= 0 && offset < span.length)
+            *(uint2 *)(output_at(job, span.first_row + offset, head) + column) =
+                odd ? uint2{other, y.at[2 + i]} : uint2{y.at[i], other};
+    }
+}
+
+template <RecurrenceKind KIND, int KEYS>
+DEVICE void scan_part(const Job &job, const Span &span, int head, int first_column) {
+    const int warp = uniform(threadIdx.x / WARP), column = first_column + warp * 16;
+    const int row_bytes = SLICE_ROW_BYTES(KEYS, job.columns),
+              chunk_bytes = CHUNK_TOKENS * row_bytes;
+    const int stage_tokens = job.stage_chunks * CHUNK_TOKENS;
+    const int pending = span.first_position % CHUNK_TOKENS;
+    Mix *mixes = (Mix *)shared_memory();
+    const char *stages = (const char *)(mixes + job.stage_chunks);
+    const Slice slice = find_slice(job, head, first_column, job.columns);
+    copy_stage<KEYS>(job, stages, slice, span, -pending);
+
+    const float skip = KIND == RECURRENCE_MAMBA2 ? job.op.skips[head] : 0;
+    State<KEYS> state = {};
+    if (span.state_from != STATE_EMPTY)
+        load_state(state, state_at<KEYS>(job, span.state_from, head, column));
+
+    for (int first = -pending, turn = 0; first < span.length; first += stage_tokens, turn ^= 1) {
+        const char *stage = stages + turn * job.stage_chunks * chunk_bytes;
+        wait_for_copies<0>();
+        __syncthreads();
+        if (first + stage_tokens < span.length)
+            copy_stage<KEYS>(job, stages + (turn ^ 1) * job.stage_chunks * chunk_bytes, slice, span,
+                             first + stage_tokens);
+        const int tokens = min(stage_tokens, span.length - first), whole = tokens / CHUNK_TOKENS;
+        for (int c = warp; c * CHUNK_TOKENS < tokens; c += job.columns / 16)
+            make_mix<KIND, KEYS>(mixes[c], stage + c * chunk_bytes, row_bytes, skip);
+        __syncthreads();
+
+        // Whole chunks are straight code, so that reading the matrix overlaps with changing it.
+        const auto run = [&](int c, bool is_whole) {
+            const Rows rows = {shared_address(stage + c * chunk_bytes), row_bytes};
+            store_outputs(job, span, first + c * CHUNK_TOKENS, head, column,
+                          run_chunk<KIND>(state, mixes[c], rows, warp * 16, is_whole));
+        };
+#pragma unroll 1
+        for (int c = 0; c < whole; c++)
+            run(c, true);
+        if (tokens % CHUNK_TOKENS != 0)
+            run(whole, false);
+    }
+    if (pending + span.length >= CHUNK_TOKENS || span.state_from != span.state_to)
+        store_state(state_at<KEYS>(job, span.state_to, head, column), state);
+    __syncthreads();
+}
+
+template <RecurrenceKind KIND, int KEYS>
+static __global__ void __launch_bounds__(MAX_THREADS, 1) scan_heads(const Job job) {
+    take_turn();
+    const SpanCounts counts = *job.counts;
+    const int parts = job.shape.groups * job.shape.heads * job.parts;
+    for (int index = blockIdx.x; index < counts.longer * parts; index += gridDim.x) {
+        const Span span = all_spans(job)[counts.lone + index / parts];
+        const int part = index % parts;
+        scan_part<KIND, KEYS>(job, span, part / job.parts, part % job.parts * job.columns);
+    }
+}
+
+void launch_scan(Queue *queue, const RecurArgs *args, int spans) {
+    const Recurrence &shape = args->shape;
+    // More than four warps would wait for one multiprocessor's tensor cores and shared memory.
+    const int parts = shape.value_size > 64 && shape.value_size % 32 == 0 ? 2 : 1;
+    const int columns = shape.value_size / parts;
+    const size_t chunk_bytes =
+        sizeof(Mix) + 2 * CHUNK_TOKENS * SLICE_ROW_BYTES(shape.key_size, columns);
+    const int fit = (int)(MIN(MAX_SHARED, queue->shared_limit) / chunk_bytes);
+    const int stage_chunks = MIN(MAX_STAGE_CHUNKS, fit);
+    const Grid grid = {striding_blocks(queue, spans * shape.groups * shape.heads * parts),
+                       columns / 16 * WARP, stage_chunks * chunk_bytes};
+    launch(queue, KERNEL_FOR(scan_heads, shape), grid, Job{*args, parts, columns, stage_chunks});
+}
