@@ -215,7 +215,7 @@ PREFETCHER void prefetch(const void *start, size_t bytes) {
 PREFETCHER void prefetch_ahead(const PlannedSpan *span, const PlannedSpan *end) {
     enum { OWNER_LEAD = 3, REQUEST_LEAD = 6, SEQUENCE_LEAD = 9, OWNER_BYTES = 256 };
     if (end - span > SEQUENCE_LEAD)
-        prefetch(span[SEQUENCE_LEAD].sequence, sizeof(Sequence));
+        prefetch(span[SEQUENCE_LEAD].sequence, offsetof(Sequence, fork));
     if (end - span > REQUEST_LEAD) {
         const Sequence *sequence = span[REQUEST_LEAD].sequence;
         prefetch(sequence->request, offsetof(Request, priority));

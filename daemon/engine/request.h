@@ -31,16 +31,18 @@ typedef struct Sequence {
     SequenceState state;
     int steps_in_flight;
     int slot;
-    int planned;       // rows that are computed, or will be by the steps in flight
-    int published;     // leading blocks that came from the prefix cache or were offered to it
-    int record;        // of its recurrent state after the planned rows, or NO_RECORD
-    int fork;          // rows that it had in common with cached blocks when it was admitted
-    bool snapshot_due; // of `record`
+    int planned;   // rows that are computed, or will be by the steps in flight
+    int published; // leading blocks that came from the prefix cache or were offered to it
     VEC(int) table;
     Tokens output;
     PrefixKeys keys;              // of the blocks that follow the prompt's full ones
-    size_t queue_index;           // while waiting
     struct Sequence *prev, *next; // while running
+    int record;                   // of its recurrent state after the planned rows, or NO_RECORD
+    bool snapshot_due;            // of that
+
+    // Decoding seldom reads the rest.
+    int fork;           // rows that it had in common with cached blocks when it was admitted
+    size_t queue_index; // while waiting
 } Sequence;
 
 enum { NO_ROUTES = -1 };
@@ -48,7 +50,7 @@ enum { NO_ROUTES = -1 };
 struct Request {
     // What every step reads lies together.
     int prompt_length;
-    int max_tokens, min_tokens;
+    int max_tokens;
     int max_rows; // that a sample computes at most
     int logprobs, prompt_logprobs;
     int cacheable_blocks; // how many leading blocks of a sample go through the prefix cache
@@ -61,6 +63,7 @@ struct Request {
     size_t stop_count, bad_word_count;
 
     int priority;
+    int min_tokens;
     uint64_t arrival; // counts from 1
     int32_t *prompt;
     Worker__Admission sampling;

@@ -14,7 +14,7 @@ START = random_ids(40, vocab=BAD)
 SETTINGS = {"max_tokens": 20, "allowed_token_ids": range(3, BAD), "seed": 0, "logprobs": 1}
 
 
-@pytest.fixture(scope="module", params=["llama"])
+@pytest.fixture(scope="module", params=["llama", "nemotron_h", "qwen3_next"])
 def server(request, small_model, tmp_path_factory):
     model = small_model(request.param)
     tensors = weights.read_tensors(model)

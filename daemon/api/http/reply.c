@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <time.h>
 
+#include "daemon/api/http/experts.h"
 #include "daemon/api/http/logprobs.h"
 #include "daemon/api/json_out.h"
 
@@ -13,6 +14,7 @@
 typedef struct {
     Text text, reasoning, calls, ids;
     LogprobList logprobs;
+    Text routes; // until its end, as the RPC has them
     Text ending; // the fields that say why it ended; empty until it has
     bool begun, written;
     int generated, call_count;
@@ -27,6 +29,7 @@ typedef struct {
 typedef struct {
     LogprobList echoed;
     Text positions; // the items of prompt_logprobs
+    Text routes;
 } PromptScores;
 
 struct HttpReply {
@@ -51,7 +54,7 @@ static bool echoes_logprobs(const HttpRequest *request) {
 }
 
 static size_t scores_bytes(const PromptScores *scores) {
-    return scores->positions.count + logprobs_bytes(&scores->echoed);
+    return scores->positions.count + scores->routes.count + logprobs_bytes(&scores->echoed);
 }
 
 static void write_head(HttpReply *self) {
@@ -108,6 +111,7 @@ static void choice_clear(Choice *choice) {
     VEC_FREE(&choice->reasoning);
     VEC_FREE(&choice->calls);
     VEC_FREE(&choice->ids);
+    VEC_FREE(&choice->routes);
     VEC_FREE(&choice->ending);
     VEC_FREE(&choice->version_runs);
     logprobs_clear(&choice->logprobs);
@@ -119,6 +123,7 @@ void http_reply_free(HttpReply *self) {
     for (size_t i = 0; i < self->request->prompts.count; i++) {
         logprobs_clear(&self->scores[i].echoed);
         VEC_FREE(&self->scores[i].positions);
+        VEC_FREE(&self->scores[i].routes);
     }
     for (size_t i = 0; i < self->request->prompts.count * self->samples; i++)
         choice_clear(&self->choices[i]);
@@ -177,6 +182,21 @@ static void put_message(Text *out, const HttpReply *self, const Choice *choice) 
     put_close(out, '}');
 }
 
+// A choice that was aborted before its first token has read nothing that it could vouch for.
+static void put_routes(Text *out, const HttpReply *self, size_t index) {
+    const Choice *choice = &self->choices[index];
+    const RequestSpec *spec = &self->request->settings.spec;
+    if (spec->reports_routes && choice->ending.count > 0 &&
+        (choice->generated > 0 || spec->max_tokens == 0)) {
+        put_key(out, "routed_experts");
+        experts_put(out, &self->model->config,
+                    span_of_text(&self->scores[index / self->samples].routes),
+                    span_of_text(&choice->routes));
+    } else {
+        put_absent(out, self, "routed_experts");
+    }
+}
+
 // Empties the choice.
 static void put_choice(Text *out, HttpReply *self, size_t index) {
     const HttpRequest *request = self->request;
@@ -196,6 +216,7 @@ static void put_choice(Text *out, HttpReply *self, size_t index) {
         put_list(out, "token_ids", &choice->ids);
     else
         put_absent(out, self, "token_ids");
+    put_routes(out, self, index);
     if (request->dialect == DIALECT_COMPLETION && !choice->written)
         put_prompt(out, self, index / self->samples);
     put_close(out, '}');
@@ -326,6 +347,8 @@ static void add_delta(HttpReply *self, Choice *choice, size_t prompt,
     choice->version = latest_version(self);
     choice->generated += (int)delta->n_token_ids;
     text_append(&choice->text, span_of_bytes(delta->text));
+    if (delta->has_routed_experts)
+        text_append(&choice->routes, span_of_bytes(delta->routed_experts));
     if (delta->has_reasoning && !request->hide_reasoning)
         text_append(&choice->reasoning, span_of_bytes(delta->reasoning));
     for (size_t i = 0; i < delta->n_tool_calls && !(request->one_call && choice->call_count); i++)
@@ -344,7 +367,7 @@ static void add_delta(HttpReply *self, Choice *choice, size_t prompt,
 
 static size_t choice_bytes(const Choice *choice) {
     return choice->text.count + choice->reasoning.count + choice->calls.count + choice->ids.count +
-           logprobs_bytes(&choice->logprobs);
+           choice->routes.count + logprobs_bytes(&choice->logprobs);
 }
 
 static bool check_size(size_t bytes, Error *err) {
@@ -380,6 +403,8 @@ static void add_prompt_scores(HttpReply *self, PromptScores *scores,
         if (self->request->prompt_logprobs != LOGPROBS_NONE)
             put_prompt_position(&scores->positions, self->speller, position);
     }
+    if (gain->has_prompt_routed_experts)
+        text_append(&scores->routes, span_of_bytes(gain->prompt_routed_experts));
     self->held_bytes += scores_bytes(scores);
 }
 
@@ -399,6 +424,9 @@ bool http_reply_add(HttpReply *self, Text *out, size_t prompt, const Rouse__Gene
                                 request->return_ids *
                                     request->prompts.items[prompt].prompt.ids.count *
                                     sizeof "100000";
+        if (!request->stream && !choice->begun)
+            self->held_bytes +=
+                experts_text_bytes(&self->model->config, self->scores[prompt].routes.count);
         self->held_bytes -= choice_bytes(choice);
         add_delta(self, choice, prompt, gain->samples[i]);
         if (request->stream)
