@@ -15,9 +15,9 @@ from wire import Client, pb
 WITH_EXPERTS = [name for name in MIXED if name != "qwen3_5"]
 
 
-def as_modules(variant):
+def as_modules(variant, **changes):
     """The tensors as a trainer has them: experts fused, and under transformers' own names."""
-    return random_model(config_of(variant)).state_dict()
+    return random_model(config_of(variant, **changes)).state_dict()
 
 
 @pytest.mark.parametrize("variant", MIXED)

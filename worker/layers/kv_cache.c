@@ -49,20 +49,22 @@ void kv_cache_learn_names(Trunk *trunk) {
 }
 
 static bool checkpoint_has(const Trunk *trunk, Place place, const char *ending) {
-    return checkpoint_find(trunk->survey->checkpoint, module_in(trunk, place, "%s", ending).text);
+    const Checkpoint *checkpoint = trunk->survey->checkpoint;
+    return checkpoint && checkpoint_find(checkpoint, module_in(trunk, place, "%s", ending).text);
 }
 
 static const Entry *declare_scales(Trunk *trunk, Place place, const char *const *endings) {
     bool present = checkpoint_has(trunk, place, ".kv_scale");
     for (int i = 0; i < SPELLINGS; i++)
         present |= checkpoint_has(trunk, place, endings[i]);
-    if (!present)
+    trunk->has_kv_scales |= present;
+    if (trunk->limits->kv_type == KV_FLOATS && !(trunk->fakes_kv && present))
         return NULL;
     const Range own = trunk->shard->kv_heads;
     Entry *entry = registry_add(trunk->registry, CLASS_SCALE, own.count * sizeof(float), "%s",
                                 module_in(trunk, place, "%s", endings[SPELLINGS - 1]).text);
     entry->slice = (Slice){{3, {trunk->config->kv_heads, 1, 1}}, own, VECTOR_SCALES};
-    trunk->has_kv_scales = true;
+    registry_set_valid(trunk->registry, entry, true);
     return entry;
 }
 
@@ -70,8 +72,6 @@ KvCache kv_cache_declare(Trunk *trunk, Place place) {
     const Backend *backend = trunk->registry->backend;
     Entry *blocks = registry_add(trunk->registry, CLASS_CACHE, 0, "kv_cache.%d", place.layer);
     blocks->block_bytes = backend->ops->kv_block_bytes(backend);
-    if (!trunk->takes_kv_scales)
-        return (KvCache){blocks};
 
     const Entry *keys = declare_scales(trunk, place, spellings[0]);
     const Entry *values = declare_scales(trunk, place, spellings[1]);

@@ -22,11 +22,7 @@ static Cut cut(int width, int leaf, int rank, int ranks) {
 
 // Experts are narrow, so smaller leaves share them out more evenly.
 static Cut cut_expert(int width, int rank, int ranks) {
-    return cut(width,
-               width >= 2048 && width % 128 == 0 ? 128
-               : width >= 256                    ? 64
-                                                 : 32,
-               rank, ranks);
+    return cut(width, width >= 2048 ? 128 : width >= 256 ? 64 : 32, rank, ranks);
 }
 
 bool shard_plan(Shard *shard, const ModelConfig *config, int rank, int ranks, bool deals_experts,

@@ -18,8 +18,9 @@ typedef struct {
     VEC(Weight *) weights; // owned
     const Entry *residual; // float [max_rows][hidden]
     const Entry *rope;
-    int expert_layers;                   // declared so far
-    bool takes_kv_scales, has_kv_scales; // of the checkpoint
+    int expert_layers;  // declared so far
+    bool fakes_kv;      // so a cache of floats has a use for scales too
+    bool has_kv_scales; // the checkpoint has some
     // Activations between the operations of one sublayer. Each grows to its largest user's need.
     Entry *first, *second;
 } Trunk;

@@ -44,7 +44,7 @@ Model *model_new(const ModelConfig *config, const Shard *shard, const Limits *li
     Model *model = NEW(Model);
     Trunk *trunk = &model->trunk;
     *trunk = (Trunk){config, shard, limits, registry, .survey = survey};
-    trunk->takes_kv_scales = survey->checkpoint && (fakes_kv || limits->kv_type != KV_FLOATS);
+    trunk->fakes_kv = fakes_kv;
     const Recipe *recipe = recipes[config->family];
     learn_names(trunk, recipe);
     trunk->residual = registry_add(registry, CLASS_SCRATCH,

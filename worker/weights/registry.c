@@ -154,7 +154,7 @@ void registry_drop_copy(Registry *registry, EntryClass kind) {
     }
 }
 
-static bool prepare_entries(Registry *registry, EntryClass kind, Error *err) {
+static bool prepare_entries(Registry *registry, EntryClass kind, bool is_first, Error *err) {
     Backend *backend = registry->backend;
     if (registry->poison && !backend->ops->fill(backend, registry->regions[kind].base, 0xff,
                                                 registry->regions[kind].bytes, err))
@@ -162,6 +162,9 @@ static bool prepare_entries(Registry *registry, EntryClass kind, Error *err) {
     if (registry->regions[kind].copy && !transfer(registry, kind, true, err))
         return false;
     for (Entry *entry = registry->entries; entry; entry = entry->hh.next) {
+        if (entry->kind == kind && is_first && entry->slice.form == VECTOR_SCALES &&
+            !backend->ops->fill(backend, entry->data, 0, entry->bytes, err))
+            return false;
         if (entry->kind != kind || entry_is_tensor(entry))
             continue;
         if (entry->rebuild && !entry->rebuild(entry, backend, err))
@@ -175,11 +178,11 @@ bool registry_map(Registry *registry, EntryClass kind, Error *err) {
     Backend *backend = registry->backend;
     if (registry->regions[kind].mapped || registry_bytes(registry, kind) == 0)
         return true;
-    registry->regions[kind].mapped =
-        (registry->regions[kind].base || reserve(registry, kind, err)) &&
-        backend->ops->map(backend, registry->regions[kind].base, registry->regions[kind].bytes,
-                          err);
-    if (registry->regions[kind].mapped && prepare_entries(registry, kind, err))
+    const bool is_first = !registry->regions[kind].base;
+    registry->regions[kind].mapped = (!is_first || reserve(registry, kind, err)) &&
+                                     backend->ops->map(backend, registry->regions[kind].base,
+                                                       registry->regions[kind].bytes, err);
+    if (registry->regions[kind].mapped && prepare_entries(registry, kind, is_first, err))
         return true;
     Error ignored;
     registry_unmap(registry, kind, &ignored);

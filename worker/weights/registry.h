@@ -26,7 +26,7 @@ typedef struct {
 typedef enum {
     VECTOR_PLAIN,
     VECTOR_PLUS_ONE, // a norm's weights, which the checkpoint has less 1
-    VECTOR_SCALES,   // positive; the checkpoint may have one for all
+    VECTOR_SCALES,   // optional: zeros until a tensor brings positive ones, or one for all
 } VectorForm;
 
 // Any tensor but a matrix is a vector, whatever its shape.
