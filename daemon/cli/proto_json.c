@@ -1,6 +1,15 @@
 #include "daemon/cli/proto_json.h"
 
 #include <inttypes.h>
+#include <string.h>
+
+// Routed experts are the only bytes that are not text.
+static json_t *experts_json(const ProtobufCBinaryData *bytes) {
+    json_t *ids = json_array();
+    for (size_t i = 0; i + 1 < bytes->len; i += 2)
+        json_array_append_new(ids, json_integer(bytes->data[i] | bytes->data[i + 1] << 8));
+    return ids;
+}
 
 // Element `i` of the values at `at`; NULL where JSON cannot say it.
 static json_t *value_json(const ProtobufCFieldDescriptor *field, const void *at, size_t i) {
@@ -27,6 +36,8 @@ static json_t *value_json(const ProtobufCFieldDescriptor *field, const void *at,
         return json_string(((char *const *)at)[i]);
     case PROTOBUF_C_TYPE_BYTES: {
         const ProtobufCBinaryData *bytes = (const ProtobufCBinaryData *)at + i;
+        if (strstr(field->name, "routed_experts"))
+            return experts_json(bytes);
         return json_stringn(bytes->len ? (const char *)bytes->data : "", bytes->len);
     }
     case PROTOBUF_C_TYPE_MESSAGE:

@@ -27,6 +27,10 @@ static void print_status(const Rouse__StatusReply *status) {
         printf("sequences %u running, %u waiting\n", status->running, status->waiting);
         printf("blocks    %u of %u in use, of %u tokens each\n", status->used_blocks,
                status->total_blocks, status->block_size);
+        if (status->has_total_state_records)
+            printf("records   %u of %u in use, and %u snapshots of recurrent state\n",
+                   status->used_state_records, status->total_state_records,
+                   status->state_snapshots);
         printf("tokens    %" PRIu64 " of prompts (%" PRIu64 " cached), %" PRIu64 " generated\n",
                status->prompt_tokens, status->cached_tokens, status->generated_tokens);
         printf("steps     %" PRIu64 ", with %" PRIu64 " preemptions\n", status->steps,
