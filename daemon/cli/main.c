@@ -12,6 +12,8 @@ static const struct {
 } commands[] = {
     {"serve", "start a server for a model", command_serve},
     {"inspect", "show what serving a model would take, without loading it", command_inspect},
+    {"compare", "measure what quantization costs a model", command_compare},
+    {"calibrate", "write a model with scales that fit some samples", command_calibrate},
     {"generate", "stream a completion from a server", command_generate},
     {"chat", "hold a conversation with a server's model", command_chat},
     {"status", "show a server's state and its ranks", command_status},

@@ -2,6 +2,7 @@
 
 #include <jansson.h>
 
+#include "common/number.h"
 #include "daemon/cli/vllm_flags.h"
 
 enum { DEFAULT_PORT = 8000, UNSET = -1 };
@@ -33,6 +34,11 @@ static void interpret(ServeOptions *options, const Words *words) {
         options->group.launcher++;
 }
 
+bool quantizes_cache(const ServeOptions *options) {
+    const char *type = options->kv_cache_dtype;
+    return strncmp(type, "fp8", 3) == 0 || strcmp(type, "int8") == 0 || strcmp(type, "nvfp4") == 0;
+}
+
 // A list such as "nvfp4,kv=fp8". A format alone stands for the weights and the activations.
 static void read_fake_quant(ServeOptions *options, const char *scheme, const char *command) {
     char *list = xstrdup(scheme);
@@ -55,10 +61,7 @@ static void read_fake_quant(ServeOptions *options, const char *scheme, const cha
         options->fake_kv = kv ? known : options->fake_kv;
     }
     free(list);
-    if (*options->fake_weights && (*options->quantization || *options->quantization_config))
-        usage_error(command, "--fake-quant and --quantization would both round the weights");
-    if (*options->fake_kv &&
-        (strstr(options->kv_cache_dtype, "8") || strcmp(options->kv_cache_dtype, "nvfp4") == 0))
+    if (*options->fake_kv && quantizes_cache(options))
         usage_error(command, "--fake-quant and --kv-cache-dtype would both round the KV cache");
 }
 
@@ -102,7 +105,7 @@ static void fill_in(ServeFlags *server, const char *command) {
     server->rpc = server->rpc ? server->rpc : DEFAULT_RPC_ENDPOINT;
 }
 
-void serve_flags_read(ServeFlags *server, int argc, char **argv) {
+static void read_flags(ServeFlags *server, const Command *own, bool serves, int argc, char **argv) {
     ServeOptions *options = &server->options;
     *options = (ServeOptions){
         .config_overrides = "",
@@ -120,7 +123,7 @@ void serve_flags_read(ServeFlags *server, int argc, char **argv) {
         .memory_fraction = 0.9,
         .prefix_caching = true,
         .overlap = true,
-        .max_logprobs = 20,
+        .max_logprobs = serves ? 20 : 0,
         .max_open_samples = 1 << 17,
         .shutdown_timeout = 30,
         .transfer_timeout = 300,
@@ -128,15 +131,10 @@ void serve_flags_read(ServeFlags *server, int argc, char **argv) {
     };
     server->http = (HttpOptions){{"127.0.0.1", UNSET}, .max_connections = 10000};
     Words words = {"auto", "auto", "raw_logprobs", "auto", "auto"};
-    const bool inspects = strcmp(argv[0], "inspect") == 0;
-    const Flag flags[] = {
-        {"device-memory", FLAG_SIZE, &server->device_bytes, "N",
-         "plan for GPUs of this size, such as 80G, in place of this host's devices", 1, 1e15},
+    const Flag of_model[] = {
         {"model", FLAG_STRING, &options->model, "MODEL", "the same as the operand"},
         {"revision", FLAG_STRING, &options->revision, "NAME",
          "a branch, tag or commit on Hugging Face (main)"},
-        {"served-model-name", FLAG_WORDS, &server->names, "NAME...",
-         "what requests may call the model; replies use the first (MODEL)"},
         {"load-format", FLAG_CHOICE, &words.load_format, "auto|safetensors|gguf|dummy",
          "dummy needs only config.json, and makes up the weights"},
         {"seed", FLAG_LONG, &options->seed, "N", "of the dummy weights (0)"},
@@ -146,41 +144,10 @@ void serve_flags_read(ServeFlags *server, int argc, char **argv) {
          "where the tokenizer and the chat template come from (MODEL)"},
         {"skip-tokenizer-init", FLAG_SWITCH, &options->skip_tokenizer, NULL,
          "serve token ids only"},
-        {"generation-config", FLAG_CHOICE, &words.generation_config, "auto|vllm",
-         "vllm ignores the sampling defaults of generation_config.json"},
-        {"override-generation-config", FLAG_STRING, &options->generation_overrides, "JSON",
-         "sampling defaults that replace those"},
         {"chat-template", FLAG_STRING, &options->chat_template, "FILE",
          "a Jinja template, or its text, in place of the model's"},
         {"default-chat-template-kwargs", FLAG_STRING, &options->chat_template_kwargs, "JSON",
          "variables for the template, which a request's own replace"},
-        {"tool-call-parser", FLAG_CHOICE, &words.tool_parser, "auto|hermes|llama3_json",
-         "how the model writes tool calls; auto follows the template"},
-        {"reasoning-parser", FLAG_CHOICE, &words.reasoning_parser, "qwen3|deepseek_r1",
-         "split <think> ... </think> from the content (off)"},
-        {"host", FLAG_STRING, &server->http.address.host, "ADDRESS",
-         "where HTTP clients connect; 0.0.0.0 opens it to other hosts (127.0.0.1)"},
-        {"port", FLAG_INT, &server->http.address.port, "N", "for HTTP; 0 takes a free one (8000)",
-         0, 65535},
-        {"uds", FLAG_STRING, &server->http.address.path, "PATH",
-         "a Unix socket, in place of those two"},
-        {"api-key", FLAG_WORDS, &server->keys, "KEY...",
-         "/v1/, /inference/ and the control routes need one of these ($VLLM_API_KEY)"},
-        {"max-connections", FLAG_INT, &server->http.max_connections, "N",
-         "over HTTP, at once (10000)", 1, 1 << 20},
-        {"max-open-seqs", FLAG_INT, &options->max_open_samples, "N",
-         "sequences that may run or wait (131072)", 1, 1 << 24},
-        {"return-tokens-as-token-ids", FLAG_SWITCH, &options->tokens_as_ids, NULL,
-         "spell the tokens of logprobs as token_id:N"},
-        {"enable-prompt-tokens-details", FLAG_SWITCH, &options->report_cached_tokens, NULL,
-         "report cached tokens in usage"},
-        {"enable-return-routed-experts", FLAG_SWITCH, &options->return_experts, NULL,
-         "HTTP replies that are not streamed carry routed_experts, unasked"},
-        {"disable-log-stats", FLAG_SWITCH, &words.quiet, NULL, "log no throughput"},
-        {"rpc", FLAG_STRING, &server->rpc, "ENDPOINT",
-         "where ZeroMQ clients connect; port 0 takes a free one (" DEFAULT_RPC_ENDPOINT ")"},
-        {"ready-file", FLAG_STRING, &server->ready_file, "PATH",
-         "gets the endpoints and the pid, as JSON, once the server is ready"},
         {"tensor-parallel-size", FLAG_INT, &options->group.ranks, "N",
          "ranks, up to the model's query heads (1)", 1, 1024, "-tp"},
         {"enable-expert-parallel", FLAG_SWITCH, &options->expert_parallel, NULL,
@@ -191,12 +158,6 @@ void serve_flags_read(ServeFlags *server, int argc, char **argv) {
          "where ranks connect (a free port on loopback)"},
         {"rank-timeout", FLAG_NUMBER, &options->group.timeout, "SECONDS",
          "for how long the ranks may leave an order unanswered (300)", 0.1, 1e7},
-        {"shutdown-timeout", FLAG_NUMBER, &options->shutdown_timeout, "SECONDS",
-         "for how long a stop waits for open requests (30)", 0, 1e7},
-        {"weight-transfer-timeout", FLAG_NUMBER, &options->transfer_timeout, "SECONDS",
-         "for how long a trainer may be silent while it joins or updates (300)", 0.1, 1e7},
-        {"packed-layout", FLAG_CHOICE, &options->packed_layout, "auto|aligned|plain",
-         "how the trainer's vLLM packs tensors into NCCL broadcasts; auto never guesses"},
         {"device", FLAG_CHOICE, &options->device, "auto|cuda|cpu",
          "auto takes GPUs if there are any"},
         {"dtype", FLAG_CHOICE, &options->dtype, "auto|bfloat16|float16|float32|half|float",
@@ -241,21 +202,63 @@ void serve_flags_read(ServeFlags *server, int argc, char **argv) {
          "on, unless --no-enable-prefix-caching"},
         {"async-scheduling", FLAG_SWITCH, &options->overlap, NULL,
          "overlap steps; on, unless --no-async-scheduling"},
+    };
+    const Flag of_server[] = {
+        {"served-model-name", FLAG_WORDS, &server->names, "NAME...",
+         "what requests may call the model; replies use the first (MODEL)"},
+        {"generation-config", FLAG_CHOICE, &words.generation_config, "auto|vllm",
+         "vllm ignores the sampling defaults of generation_config.json"},
+        {"override-generation-config", FLAG_STRING, &options->generation_overrides, "JSON",
+         "sampling defaults that replace those"},
+        {"tool-call-parser", FLAG_CHOICE, &words.tool_parser, "auto|hermes|llama3_json",
+         "how the model writes tool calls; auto follows the template"},
+        {"reasoning-parser", FLAG_CHOICE, &words.reasoning_parser, "qwen3|deepseek_r1",
+         "split <think> ... </think> from the content (off)"},
+        {"host", FLAG_STRING, &server->http.address.host, "ADDRESS",
+         "where HTTP clients connect; 0.0.0.0 opens it to other hosts (127.0.0.1)"},
+        {"port", FLAG_INT, &server->http.address.port, "N", "for HTTP; 0 takes a free one (8000)",
+         0, 65535},
+        {"uds", FLAG_STRING, &server->http.address.path, "PATH",
+         "a Unix socket, in place of those two"},
+        {"api-key", FLAG_WORDS, &server->keys, "KEY...",
+         "/v1/, /inference/ and the control routes need one of these ($VLLM_API_KEY)"},
+        {"max-connections", FLAG_INT, &server->http.max_connections, "N",
+         "over HTTP, at once (10000)", 1, 1 << 20},
+        {"max-open-seqs", FLAG_INT, &options->max_open_samples, "N",
+         "sequences that may run or wait (131072)", 1, 1 << 24},
+        {"return-tokens-as-token-ids", FLAG_SWITCH, &options->tokens_as_ids, NULL,
+         "spell the tokens of logprobs as token_id:N"},
+        {"enable-prompt-tokens-details", FLAG_SWITCH, &options->report_cached_tokens, NULL,
+         "report cached tokens in usage"},
+        {"enable-return-routed-experts", FLAG_SWITCH, &options->return_experts, NULL,
+         "HTTP replies that are not streamed carry routed_experts, unasked"},
+        {"disable-log-stats", FLAG_SWITCH, &words.quiet, NULL, "log no throughput"},
+        {"rpc", FLAG_STRING, &server->rpc, "ENDPOINT",
+         "where ZeroMQ clients connect; port 0 takes a free one (" DEFAULT_RPC_ENDPOINT ")"},
+        {"ready-file", FLAG_STRING, &server->ready_file, "PATH",
+         "gets the endpoints and the pid, as JSON, once the server is ready"},
+        {"shutdown-timeout", FLAG_NUMBER, &options->shutdown_timeout, "SECONDS",
+         "for how long a stop waits for open requests (30)", 0, 1e7},
+        {"weight-transfer-timeout", FLAG_NUMBER, &options->transfer_timeout, "SECONDS",
+         "for how long a trainer may be silent while it joins or updates (300)", 0.1, 1e7},
+        {"packed-layout", FLAG_CHOICE, &options->packed_layout, "auto|aligned|plain",
+         "how the trainer's vLLM packs tensors into NCCL broadcasts; auto never guesses"},
         {"max-logprobs", FLAG_INT, &options->max_logprobs, "N",
          "the most top logprobs that a request may ask for; -1 is 1024 (20)", -1,
          MAX_LOGPROBS_LIMIT},
         {"logprobs-mode", FLAG_CHOICE, &words.logprobs_mode,
          "raw_logprobs|processed_logprobs|raw_logits|processed_logits",
          "for requests that do not say (raw_logprobs)"},
-        {0},
     };
-    const Command command = {
-        inspects ? "inspect MODEL [FLAGS]" : "serve MODEL [FLAGS]",
-        inspects
-            ? "Shows what `rouse serve` would make of MODEL with these flags, without loading it."
-            : "Serves MODEL, a folder or a Hugging Face name, over HTTP and ZeroMQ.",
-        inspects ? flags : flags + 1, &options->model, vllm_flags};
-    flags_parse(&command, argc, argv);
+    VEC(Flag) flags = {0};
+    for (const Flag *flag = own->flags; flag->name; flag++)
+        VEC_PUSH(&flags, *flag);
+    VEC_APPEND(&flags, of_model, COUNT_OF(of_model));
+    VEC_APPEND(&flags, of_server, serves ? COUNT_OF(of_server) : 0);
+    VEC_PUSH(&flags, (Flag){0});
+    flags_parse(&(Command){own->usage, own->summary, flags.items, &options->model, vllm_flags},
+                argc, argv);
+    VEC_FREE(&flags);
     interpret(options, &words);
     server->quantization_config = json_dumps(words.quantization, 0);
     options->quantization_config = server->quantization_config ? server->quantization_config : "";
@@ -263,6 +266,26 @@ void serve_flags_read(ServeFlags *server, int argc, char **argv) {
     if (words.fake_quant)
         read_fake_quant(options, words.fake_quant, argv[0]);
     fill_in(server, argv[0]);
+}
+
+void serve_flags_read(ServeFlags *server, int argc, char **argv) {
+    const Flag flags[] = {
+        {"device-memory", FLAG_SIZE, &server->device_bytes, "N",
+         "plan for GPUs of this size, such as 80G, in place of this host's devices", 1, 1e15},
+        {0},
+    };
+    const Command inspect = {
+        "inspect MODEL [FLAGS]",
+        "Shows what `rouse serve` would make of MODEL with these flags, without loading it.",
+        flags};
+    const Command serve = {"serve MODEL [FLAGS]",
+                           "Serves MODEL, a folder or a Hugging Face name, over HTTP and ZeroMQ.",
+                           flags + 1};
+    read_flags(server, strcmp(argv[0], "inspect") == 0 ? &inspect : &serve, true, argc, argv);
+}
+
+void model_flags_read(ServeFlags *server, const Command *own, int argc, char **argv) {
+    read_flags(server, own, false, argc, argv);
 }
 
 void serve_flags_clear(ServeFlags *flags) {

@@ -1,4 +1,4 @@
-// The command line of `rouse serve`.
+// The command line of `rouse serve`, and of the other commands that take a model.
 #pragma once
 
 #include "daemon/api/http/server.h"
@@ -17,4 +17,10 @@ typedef struct {
 
 // For --help, and for a fault, this prints and exits.
 void serve_flags_read(ServeFlags *server, int argc, char **argv);
+
+// The same for a command that runs a model without serving it. `own` has its usage, its summary
+// and its further flags.
+void model_flags_read(ServeFlags *server, const Command *own, int argc, char **argv);
 void serve_flags_clear(ServeFlags *flags);
+
+bool quantizes_cache(const ServeOptions *options); // whatever the checkpoint says

@@ -182,7 +182,6 @@ def test_deadlines_hold_on_a_frozen_server(tiny, tmp_path):
         ("serve m --kv_cache_dtype=fp6", '--kv-cache-dtype is "fp6", but must be one of auto|fp8'),
         ("serve m --fake-quant fp8,kv=int3", "must be fp8, nvfp4, or a list"),
         ("serve m --fake-quant keys=fp8", "must be fp8, nvfp4, or a list"),
-        ("serve m --fake-quant fp8 -q fp8", "would both round the weights"),
         ("serve m --fake-quant kv=fp8 --kv-cache-dtype int8", "would both round the KV cache"),
         ("serve m --quantization-config [1]", "--quantization-config must be a JSON object"),
         ("serve m --enable-lora", "--enable-lora is not supported; merge"),

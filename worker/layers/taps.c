@@ -22,12 +22,14 @@ struct Taps {
     Backend *inner;
     const Trunk *trunk;
     Rounding activations, kv;
-    const Entry *maxima; // NULL unless they observe
+    bool follows_weights; // some are quantized or rounded, and only their inputs are rounded
+    const Entry *maxima;  // NULL unless they observe
     const Entry *normed, *row_maxima;
 
-    // Every pass has the same taps in the same order. The first finds their names.
+    // Every pass has the same taps in the same order. The first finds out what they are.
     uint64_t passes;
-    size_t slots_used; // in this pass
+    size_t slots_used, inputs_seen; // in this pass
+    VEC(bool) rounded_inputs;
     VEC(Site) sites;
     VEC(Worker__Maximum *) answer;
 };
@@ -40,13 +42,11 @@ static Rounding rounding_of(const char *name) {
 
 // Names.
 
-// NULL for a matrix of which this rank has nothing.
-static const char *module_of(const Taps *self, const Matrix *matrix) {
-    for (size_t i = 0; matrix->rows > 0 && matrix->cols > 0 && i < self->trunk->weights.count;
-         i++) {
+static const Weight *weight_of(const Taps *self, const Matrix *matrix) {
+    for (size_t i = 0; i < self->trunk->weights.count; i++) {
         const Matrix own = weight_matrix(self->trunk->weights.items[i]);
         if (own.data == matrix->data && own.rows == matrix->rows && own.cols == matrix->cols)
-            return self->trunk->weights.items[i]->module;
+            return self->trunk->weights.items[i];
     }
     return NULL;
 }
@@ -54,10 +54,10 @@ static const char *module_of(const Taps *self, const Matrix *matrix) {
 // Gives the next slot a name: that of the matrix's module, or of the module around that.
 static void name_slot(Taps *self, const Matrix *matrix, bool parent, Worker__Maximum__Place place,
                       int head) {
-    const char *module = self->maxima && self->passes == 1 ? module_of(self, matrix) : NULL;
-    if (!module)
+    const Weight *weight = self->maxima && self->passes == 1 ? weight_of(self, matrix) : NULL;
+    if (!weight)
         return;
-    const char *end = parent ? strrchr(module, '.') : NULL;
+    const char *module = weight->module, *end = parent ? strrchr(module, '.') : NULL;
     Site site = {WORKER__MAXIMUM__INIT, self->slots_used};
     site.message.module =
         xprintf("%.*s", (int)(end ? (size_t)(end - module) : strlen(module)), module);
@@ -75,27 +75,43 @@ static Magnitude *take_slot(Taps *self) {
 
 // The taps themselves.
 
-// `op` comes with its values, which are the input of all `parts`.
-static void tap_input(Taps *self, TapOp op, const Matrix *parts, int count) {
-    if (!self->maxima && self->activations == ROUNDING_NONE)
-        return;
+static bool is_narrow(const Weight *weight) {
+    return weight && (weight->format.encoding.codes != CODES_NONE ||
+                      weight->format.sources[0].reading == READ_ROUNDED);
+}
+
+static bool rounds_next_input(Taps *self, const Matrix *parts, int count) {
+    if (self->passes == 1) {
+        bool rounds = !self->follows_weights;
+        for (int i = 0; !rounds && i < count; i++)
+            rounds = is_narrow(weight_of(self, &parts[i]));
+        VEC_PUSH(&self->rounded_inputs, rounds && self->activations != ROUNDING_NONE);
+    }
+    return self->rounded_inputs.items[self->inputs_seen++];
+}
+
+// `op` comes with its values, which are the input of all `parts`. Returns whether it rounds them.
+static bool tap_input(Taps *self, TapOp op, const Matrix *parts, int count) {
+    const bool rounds = rounds_next_input(self, parts, count);
+    if (!self->maxima && !rounds)
+        return false;
     for (int i = 0; i < count; i++) {
         name_slot(self, &parts[i], false, WORKER__MAXIMUM__PLACE__INPUT, 0);
         if (!op.calibrated && parts[i].encoding.codes == CODES_E4M3)
             op.calibrated = parts[i].planes[PLANE_INPUT_SCALE];
     }
     op.largest = take_slot(self);
-    op.rounding = self->activations;
+    op.rounding = rounds ? self->activations : ROUNDING_NONE;
     op.row_maxima = self->row_maxima->data;
     self->inner->ops->tap(self->inner, &op);
+    return rounds;
 }
 
 // If it rounds, it points the operation's residual and norm at the outcome.
 static void tap_normalized(Taps *self, const float **residual, Norm *norm, const Matrix *parts,
                            int count) {
     const TapOp op = {self->normed->data, DTYPE_F32, self->trunk->config->hidden, *residual, *norm};
-    tap_input(self, op, parts, count);
-    if (self->activations != ROUNDING_NONE) {
+    if (tap_input(self, op, parts, count)) {
         *residual = op.values;
         *norm = (Norm){0};
     }
@@ -130,7 +146,7 @@ static void tap_cache(Taps *self, const AttentionInputOp *input) {
 static void embed(Backend *backend, const EmbedOp *op) {
     Taps *self = (Taps *)backend;
     self->passes++;
-    self->slots_used = 0;
+    self->slots_used = self->inputs_seen = 0;
     self->inner->ops->embed(self->inner, op);
 }
 
@@ -231,6 +247,8 @@ bool taps_declare(Taps **taps, const Trunk *trunk, size_t sublayers, const Worke
     Taps *self = *taps = NEW(Taps);
     *self = (Taps){*registry->backend, registry->backend, trunk, activations, kv};
     self->outer.ops = &tapped_ops;
+    for (size_t i = 0; i < trunk->weights.count; i++)
+        self->follows_weights |= is_narrow(trunk->weights.items[i]);
     const size_t column_bytes = sizeof(float) * limits->max_rows;
     self->normed =
         registry_add(registry, CLASS_SCRATCH, column_bytes * limits->hidden, "taps.normed");
@@ -253,6 +271,7 @@ void taps_free(Taps *taps) {
     for (size_t i = 0; i < taps->sites.count; i++)
         free(taps->sites.items[i].message.module);
     VEC_FREE(&taps->sites);
+    VEC_FREE(&taps->rounded_inputs);
     VEC_FREE(&taps->answer);
     free(taps);
 }
