@@ -53,7 +53,7 @@ def manifest(tensors):
 
 
 def raw(tensor):
-    return tensor.contiguous().view(torch.uint8).numpy().tobytes()
+    return tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes()
 
 
 class Update:
