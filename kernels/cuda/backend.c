@@ -2,25 +2,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "kernels/cuda/experts/mixture.h"
 #include "kernels/cuda/quantized/quantized.h"
 #include "kernels/cuda/recurrence/recur.h"
 
 enum { CHAINED_GRAPHS_VERSION = 12030 }; // CUDA 12.3
 
-// The workspace as it is handed out. Without a base it is only measured.
-typedef struct {
-    char *base;
-    size_t used;
-} Carving;
-
-static void *carve(Carving *carving, size_t count, size_t size) {
-    void *part = carving->base ? carving->base + carving->used : NULL;
-    carving->used += ROUND_UP(count * size, ENTRY_ALIGNMENT);
-    return part;
-}
-
 static size_t max_results_bytes(const Limits *limits) {
-    return gpu_results_bytes(limits->max_rows, (size_t)limits->max_rows * limits->max_top);
+    return gpu_results_bytes(limits->max_rows, (size_t)limits->max_rows * limits->max_top) +
+           mixture_report_bytes(limits, limits->max_rows);
 }
 
 static Workspace lay_out(const Gpu *gpu, void *base) {
@@ -34,6 +24,7 @@ static Workspace lay_out(const Gpu *gpu, void *base) {
     };
     w.slots.slots = carve(&carving, slots, sizeof(Slot));
     w.slots.tables = carve(&carving, slots * w.slots.table_width, sizeof(int32_t));
+    w.counters = carve(&carving, 1, sizeof(Counters));
     w.slots.marks = carve(&carving, slots * w.slots.marks_width, sizeof(uint32_t));
     w.packet = carve(&carving, gpu->packet_bytes, 1);
     w.rows = carve(&carving, rows, sizeof(Row));
@@ -43,7 +34,9 @@ static Workspace lay_out(const Gpu *gpu, void *base) {
     w.product_scratch = carve(
         &carving, gpu->options.deterministic ? gpu_trial_bytes(limits) : PRODUCT_SCRATCH_BYTES, 1);
     w.quantized = carve(&carving, gpu->quantized_bytes, 1);
-    w.scratch = carve(&carving, MAX(gpu_scratch_bytes(gpu), recurrence_scratch_bytes(limits)), 1);
+    w.chosen = carve(&carving, mixture_report_bytes(limits, limits->max_rows), 1);
+    const size_t layers = MAX(recurrence_scratch_bytes(limits), mixture_scratch_bytes(limits));
+    w.scratch = carve(&carving, MAX(gpu_scratch_bytes(gpu), layers), 1);
     w.bytes = carving.used;
     return w;
 }
@@ -66,13 +59,18 @@ static bool check_limits(const Gpu *gpu, const Limits *limits, Error *err) {
         return FAIL(err, CODE_UNIMPLEMENTED,
                     "CUDA needs each rank's intermediate size to be a multiple of 8, not %d",
                     limits->intermediate);
+    if (limits->mixture.width % 8 != 0)
+        return FAIL(
+            err, CODE_UNIMPLEMENTED,
+            "CUDA needs each rank's share of an expert's width to be a multiple of 8, not %d",
+            limits->mixture.width);
     if (block < 16 || block > 256 || (block & (block - 1)) != 0)
         return FAIL(err, CODE_INVALID_ARGUMENT,
                     "the block size must be a power of two from 16 to 256, not %d", block);
     if (gpu->options.deterministic && limits->collective->ranks > MAX_FIXED_TERMS)
         return FAIL(err, CODE_UNIMPLEMENTED, "deterministic mode runs on %d ranks at most, not %d",
                     MAX_FIXED_TERMS, limits->collective->ranks);
-    return recurrence_check(gpu, &limits->recurrence, err);
+    return check_mixture(&limits->mixture, err) && recurrence_check(gpu, &limits->recurrence, err);
 }
 
 static bool configure(Backend *backend, const Limits *limits, Error *err) {
@@ -106,7 +104,7 @@ static size_t kv_block_bytes(const Backend *backend) {
 static bool attach(Backend *backend, void *workspace, Error *err) {
     Gpu *gpu = (Gpu *)backend;
     gpu->workspace = lay_out(gpu, workspace);
-    // The slots and the tables come first. Marks are cleared by the admission that needs them.
+    // Slots, tables and counters come first. Marks are cleared by the admission that needs them.
     const size_t bytes = (char *)gpu->workspace.slots.marks - (char *)workspace;
     return gpu_fill(backend, workspace, 0, bytes, err);
 }
@@ -164,6 +162,7 @@ static const Ops cuda_ops = {
     .attention = gpu_attention,
     .gated_input = gpu_gated_input,
     .project_add = gpu_project_add,
+    .experts = gpu_experts,
     .project_input = gpu_project_input,
     .recur = gpu_recur,
     .head = gpu_head,

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "kernels/cuda/experts/kernels.h"
 #include "kernels/cuda/products.h"
 #include "kernels/cuda/quantized/kernels.h"
 #include "kernels/cuda/recurrence/kernels.h"
@@ -38,6 +39,18 @@ typedef struct {
     cudaEvent_t done;
 } Pinned;
 
+// The workspace as it is handed out. Without a base it is only measured.
+typedef struct {
+    char *base;
+    size_t used;
+} Carving;
+
+static inline void *carve(Carving *carving, size_t count, size_t size) {
+    void *part = carving->base ? carving->base + carving->used : NULL;
+    carving->used += ROUND_UP(count * size, ENTRY_ALIGNMENT);
+    return part;
+}
+
 // The parts of the workspace.
 typedef struct {
     Slots slots;
@@ -49,6 +62,8 @@ typedef struct {
     float *records;
     void *product_scratch; // cuBLASLt's workspace, or in deterministic mode room for a trial
     void *quantized;       // decoded weights, or an input in FP8
+    Counters *counters;
+    uint16_t *chosen; // as Results.experts
     size_t bytes;
 } Workspace;
 
@@ -102,6 +117,7 @@ typedef struct {
     const Ban *bans;
     SpanCounts spans; // all 0 without recurrent heads
     const SpanCounts *device_spans;
+    size_t report_bytes; // of Results.experts
     bool capturing;
     ActivateArgs put_off; // if it has `fused`: what gated_input left to project_add
 } Gpu;

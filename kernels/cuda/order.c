@@ -26,7 +26,8 @@ static size_t widest_output(const Limits *limits) {
     const int signals =
         2 * shape->groups * (shape->key_size + shape->heads * (shape->value_size + 1));
     const int mixed = MAX(heads, signals + 16 * MAX_INPUT_PARTS);
-    return MAX(MAX(mixed, 2 * limits->intermediate), MAX(limits->hidden, limits->vocab_shard));
+    const int mlp = MAX(2 * limits->intermediate, ROUND_UP(limits->mixture.experts, 16));
+    return MAX(MAX(mixed, mlp), MAX(limits->hidden, limits->vocab_shard));
 }
 
 size_t gpu_trial_bytes(const Limits *limits) {

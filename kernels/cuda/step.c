@@ -3,7 +3,7 @@
 // writes them there itself, since a copy would make the stream wait for another engine.
 #include <assert.h>
 
-#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/experts/mixture.h"
 
 size_t gpu_results_bytes(int picks, size_t tops) {
     return (3 * (size_t)picks + 2 * tops) * sizeof(int32_t);
@@ -20,6 +20,7 @@ static Results current_results(const Gpu *gpu) {
         .ranks = (const uint32_t *)(words + 2 * picks),
         .top_ids = words + 3 * picks,
         .top_logprobs = (const float *)(words + 3 * picks + gpu->top_count),
+        .experts = (const uint16_t *)(words + 3 * picks + 2 * (size_t)gpu->top_count),
     };
 }
 
@@ -32,6 +33,8 @@ void gpu_begin_step(Backend *backend, const Batch *batch) {
     gpu->rows = tiling_padded_rows(batch->row_count, gpu->limits.max_rows);
     gpu->pick_count = batch->pick_count;
     gpu->top_count = batch->top_count;
+    gpu->report_bytes =
+        mixture_report_bytes(&gpu->limits, batch->reports_experts ? batch->row_count : 0);
     tiling_plan(&gpu->tiling, batch);
     gpu_send_batch(gpu, batch, &flight->pinned);
 }
@@ -128,6 +131,11 @@ bool gpu_end_step(Backend *backend, Error *err) {
         return false;
     Flight *flight = &gpu->flights[gpu->ended++ % STEPS_IN_FLIGHT];
     flight->results = current_results(gpu);
+    if (gpu->report_bytes > 0) // a graph could not write to each step's own place
+        queue_check(queue,
+                    cudaMemcpyAsync((void *)flight->results.experts, gpu->workspace.chosen,
+                                    gpu->report_bytes, cudaMemcpyDeviceToHost, queue->stream),
+                    "reporting the chosen experts");
     queue_check(queue, cudaEventRecord(flight->pinned.done, queue->stream), "ending a step");
     return report_fault(queue, err);
 }

@@ -75,3 +75,9 @@ test('cuda_recurrence',
   suite: 'gpu',
   kwargs: tap,
 )
+cuda_experts_sources = files('test_cuda_experts.c') + mixture_sources
+test('cuda_experts',
+  executable('test_cuda_experts', cuda_experts_sources, dependencies: [ops_deps, cuda_kernels]),
+  suite: 'gpu',
+  kwargs: tap,
+)

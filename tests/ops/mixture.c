@@ -128,8 +128,8 @@ static Run share_of(int total, int unit, const Collective *collective) {
     return (Run){first, MAX(MIN(end, total) - first, 0)};
 }
 
-static Experts make_experts(const Mixer *mixer, Run ids, Run inner) {
-    const Blend *blend = &mixer->blend;
+static Experts make_experts(const Blender *blender, Run ids, Run inner) {
+    const Blend *blend = &blender->blend;
     if (ids.count == 0 || inner.count == 0)
         return (Experts){0};
     Experts experts = {ids.first == blend->experts ? 0 : ids.first, ids.count, .leaf = blend->leaf};
@@ -139,10 +139,10 @@ static Experts make_experts(const Mixer *mixer, Run ids, Run inner) {
         *(part == PART_DOWN ? &shape.first_col : &shape.first_row) = inner.first;
         *(part == PART_DOWN ? &shape.cols : &shape.rows) = inner.count;
         *stacks[part] =
-            make_stack(mixer->rig, shape, ids.count, part == PART_DOWN ? blend->leaf : 0);
+            make_stack(blender->rig, shape, ids.count, part == PART_DOWN ? blend->leaf : 0);
         for (int i = 0; i < ids.count; i++) {
             const Matrix matrix = stacked_matrix(stacks[part], i);
-            write_matrix(mixer->rig, &matrix, seed_of(ids.first + i, part));
+            write_matrix(blender->rig, &matrix, seed_of(ids.first + i, part));
         }
     }
     return experts;
@@ -153,23 +153,24 @@ static float norm_weight_of(const Blend *blend, int col) {
     return blend_norm_weight(col);
 }
 
-static const float *make_vector(const Mixer *mixer, float (*value)(const Blend *, int), int count) {
-    float *data = rig_alloc(mixer->rig, count * sizeof *data), *values = NEW_ARRAY(float, count);
+static const float *make_vector(const Blender *blender, float (*value)(const Blend *, int),
+                                int count) {
+    float *data = rig_alloc(blender->rig, count * sizeof *data), *values = NEW_ARRAY(float, count);
     for (int i = 0; i < count; i++)
-        values[i] = value(&mixer->blend, i);
-    rig_put(mixer->rig, data, DTYPE_F32, values, count);
+        values[i] = value(&blender->blend, i);
+    rig_put(blender->rig, data, DTYPE_F32, values, count);
     free(values);
     return data;
 }
 
-static Router make_router(const Mixer *mixer) {
-    const Blend *blend = &mixer->blend;
+static Router make_router(const Blender *blender) {
+    const Blend *blend = &blender->blend;
     const bool sigmoid = blend->scoring == SCORES_SIGMOID;
     const Matrix shape = {NULL, blend->type, ROUND_UP(blend->experts, 16), blend->hidden};
     const Router router = {
-        make_stack(mixer->rig, shape, 1, 0).first,
+        make_stack(blender->rig, shape, 1, 0).first,
         blend->scoring,
-        sigmoid ? make_vector(mixer, blend_choice_bias, blend->experts) : NULL,
+        sigmoid ? make_vector(blender, blend_choice_bias, blend->experts) : NULL,
         MAX(blend->groups, 1),
         MAX(blend->top_groups, 1),
         blend->renormalizes,
@@ -178,12 +179,12 @@ static Router make_router(const Mixer *mixer) {
     float *values = NEW_ARRAY(float, (size_t)blend->experts * blend->hidden);
     for (int i = 0; i < blend->experts * blend->hidden; i++)
         values[i] = blend_router_weight(blend, i / blend->hidden, i % blend->hidden);
-    write_floats(mixer->rig, &router.matrix, values, blend->experts);
+    write_floats(blender->rig, &router.matrix, values, blend->experts);
     free(values);
     return router;
 }
 
-Mixer *mixer_open(Backend *backend, const Blend *blend, const Collective *collective) {
+Blender *blender_open(Backend *backend, const Blend *blend, const Collective *collective) {
     static const Collective alone = {0, 1};
     collective = collective ?: &alone;
     const Run ids = share_of(blend->experts, 1, blend->dealt ? collective : &alone);
@@ -207,56 +208,56 @@ Mixer *mixer_open(Backend *backend, const Blend *blend, const Collective *collec
         .mixture = {blend->experts ? BLEND_LAYERS : 0, blend->experts, blend->per_token,
                     inner.count},
     };
-    Mixer *mixer = NEW(Mixer);
-    *mixer = (Mixer){*blend, NEW(Rig)};
-    *mixer->rig = (Rig){backend, backend->ops, limits};
+    Blender *blender = NEW(Blender);
+    *blender = (Blender){*blend, NEW(Rig)};
+    *blender->rig = (Rig){backend, backend->ops, limits};
     Error err;
     MUST(backend->ops->configure(backend, &limits, &err));
-    ExpertsOp *op = &mixer->op;
-    op->residual = rig_alloc(mixer->rig, sizeof(float) * blend->max_rows * blend->hidden);
-    op->norm = (Norm){make_vector(mixer, norm_weight_of, blend->hidden), BLEND_EPSILON};
+    ExpertsOp *op = &blender->op;
+    op->residual = rig_alloc(blender->rig, sizeof(float) * blend->max_rows * blend->hidden);
+    op->norm = (Norm){make_vector(blender, norm_weight_of, blend->hidden), BLEND_EPSILON};
     op->gated = !blend->ungated;
     op->layer = blend->experts ? BLEND_LAYER : -1;
     if (blend->experts)
-        op->router = make_router(mixer);
-    op->routed = make_experts(mixer, ids, inner);
-    op->shared = make_experts(mixer, (Run){blend->experts, 1}, shared);
+        op->router = make_router(blender);
+    op->routed = make_experts(blender, ids, inner);
+    op->shared = make_experts(blender, (Run){blend->experts, 1}, shared);
     if (blend->shared_gate)
-        op->shared_gate = make_vector(mixer, blend_shared_gate, blend->hidden);
-    coded_attach(mixer->rig);
-    return mixer;
+        op->shared_gate = make_vector(blender, blend_shared_gate, blend->hidden);
+    coded_attach(blender->rig);
+    return blender;
 }
 
-void mixer_close(Mixer *mixer) {
-    rig_close(mixer->rig);
-    free(mixer);
+void blender_close(Blender *blender) {
+    rig_close(blender->rig);
+    free(blender);
 }
 
 static void trunk(void *context) {
-    const Mixer *mixer = context;
-    mixer->rig->ops->experts(mixer->rig->backend, &mixer->op);
+    const Blender *blender = context;
+    blender->rig->ops->experts(blender->rig->backend, &blender->op);
 }
 
-void mixer_step(Mixer *mixer, int first, int rows, float *out, uint16_t *chosen) {
-    Rig *rig = mixer->rig;
-    const int hidden = mixer->blend.hidden;
-    const size_t count = (size_t)rows * hidden, per_token = mixer->blend.per_token;
+void blender_step(Blender *blender, int first, int rows, float *out, uint16_t *chosen) {
+    Rig *rig = blender->rig;
+    const int hidden = blender->blend.hidden;
+    const size_t count = (size_t)rows * hidden, per_token = blender->blend.per_token;
     for (int i = 0; i < rows * hidden; i++)
         out[i] = blend_input(first + i / hidden, i % hidden);
-    rig_fill(rig, mixer->op.residual, 0xff, sizeof(float) * mixer->blend.max_rows * hidden);
-    rig_put(rig, mixer->op.residual, DTYPE_F32, out, count);
+    rig_fill(rig, blender->op.residual, 0xff, sizeof(float) * blender->blend.max_rows * hidden);
+    rig_put(rig, blender->op.residual, DTYPE_F32, out, count);
     Plan *plan = plan_new(&rig->limits, CEIL_DIV(rows, rig->limits.block_size));
     plan_span(plan, 0, rows);
     Batch batch = *plan_batch(plan);
     batch.reports_experts = chosen && per_token > 0;
     rig->ops->begin_step(rig->backend, &batch);
-    rig->ops->forward(rig->backend, trunk, mixer);
+    rig->ops->forward(rig->backend, trunk, blender);
     rig_end_step(rig);
     const Results *results = rig_wait(rig);
     for (int row = 0; chosen && per_token > 0 && row < rows; row++)
         memcpy(chosen + row * per_token,
                results->experts + (row * BLEND_LAYERS + BLEND_LAYER) * per_token,
                per_token * sizeof *chosen);
-    rig_get(rig, out, mixer->op.residual, DTYPE_F32, count);
+    rig_get(rig, out, blender->op.residual, DTYPE_F32, count);
     plan_free(plan);
 }

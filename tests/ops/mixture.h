@@ -44,15 +44,15 @@ typedef struct {
     Blend blend;
     Rig *rig;
     ExpertsOp op;
-} Mixer;
+} Blender;
 
 // Takes the back end over. `collective` may be NULL.
-Mixer *mixer_open(Backend *backend, const Blend *blend, const Collective *collective);
-void mixer_close(Mixer *mixer);
+Blender *blender_open(Backend *backend, const Blend *blend, const Collective *collective);
+void blender_close(Blender *blender);
 
 // Runs one step on the inputs of rows `first` and on. `out` gets [rows][hidden] of the residual,
 // and `chosen` [rows][per_token]; if that is NULL, the batch asks for no report.
-void mixer_step(Mixer *mixer, int first, int rows, float *out, uint16_t *chosen);
+void blender_step(Blender *blender, int first, int rows, float *out, uint16_t *chosen);
 
 // Fails unless each row chose as the reference does, but for keys within `slack` of each other, and
 // what it added is within `tolerance` of the reference's, relative to its root mean square.

@@ -30,15 +30,15 @@ static void run_rank(const Collective *collective, void *context) {
     Trial *trial = context;
     Blend blend = trial->blend;
     blend.max_rows = trial->chunk ?: trial->rows;
-    Mixer *mixer = mixer_open(rig_cpu(trial->threads ?: 1, trial->isa), &blend, collective);
+    Blender *blender = blender_open(rig_cpu(trial->threads ?: 1, trial->isa), &blend, collective);
     const int rank = collective ? collective->rank : 0;
     float *out = trial->outs[rank] = NEW_ARRAY(float, (size_t)trial->rows *blend.hidden);
     uint16_t *chosen = trial->chosen[rank] =
         NEW_ARRAY(uint16_t, (size_t)trial->rows * blend.per_token + 1);
     for (int row = 0; row < trial->rows; row += blend.max_rows)
-        mixer_step(mixer, trial->first + row, MIN(blend.max_rows, trial->rows - row),
-                   out + (size_t)row * blend.hidden, chosen + (size_t)row * blend.per_token);
-    mixer_close(mixer);
+        blender_step(blender, trial->first + row, MIN(blend.max_rows, trial->rows - row),
+                     out + (size_t)row * blend.hidden, chosen + (size_t)row * blend.per_token);
+    blender_close(blender);
 }
 
 static void free_trial(Trial *trial) {
