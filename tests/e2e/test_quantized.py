@@ -512,6 +512,28 @@ def test_one_line_says_which_layers_stay(floats):
 # Fake quantization.
 
 
+@pytest.mark.parametrize("scheme", ["fp8", "nvfp4"])
+def test_fake_weights_are_rounded_as_modelopt_rounds_them(checkpoint, scheme, tmp_path):
+    folder = checkpoint("modelopt-floats")
+    flags = (*EXACT, f"--fake-quant=weights={scheme}", "-tp=3")
+    flags += "--quantization-config.ignore+", "*.1.self_attn.q_proj"
+    with Server(folder / scheme, *EXACT, "-tp=3") as server, Client(server) as client:
+        expected = probe(client), digests(client)
+    tensors = read_tensors(folder)
+    other = altered(folder, tmp_path, {k: 2 * v for k, v in other_values(tensors).items()})
+    with Server(other, *flags) as server, Client(server) as client:
+        assert f"float32, rounded as {scheme.upper()}: model.layers.0.self_attn.q" in server.log
+        weights.update(client, tensors, piece_bytes=50002)
+        assert probe(client) == expected[0]
+        client.command("Sleep", level=2)
+        client.command("Wake")
+        client.command("Reload", folder=str(folder))
+        assert (probe(client), digests(client)) == expected
+        name = f"{ATTENTION}.o_proj.weight"
+        call = weights.Update(client, {name: ending_in(NAN)(tensors[name])}).start_piece(name)
+        assert name in client.finish(call, pb.INVALID_ARGUMENT).message
+
+
 def test_quantized_weights_are_not_faked(checkpoint):
     log = refusal(checkpoint("fp8-block"), *FLAGS, "--fake-quant=weights=nvfp4")
     assert "--fake-quant of weights is for 16-bit checkpoints" in log
