@@ -40,7 +40,8 @@ DEVICE uint32_t along_row(uint32_t address, int k) {
 
 template <typename S>
 DEVICE int row_of(int index) {
-    return threadIdx.x / WARP * S::BANDS * 16 + index * 8 + threadIdx.x % WARP / 4;
+    const unsigned thread = S::CODED ? thread_anew() : threadIdx.x;
+    return thread / WARP * S::BANDS * 16 + index * 8 + thread % WARP / 4;
 }
 
 // Keys that no row sees are read as zeros.
@@ -63,7 +64,7 @@ DEVICE void copy_chunk(uint32_t stage, const AttentionArgs &args, const Keys &ke
 template <typename S, typename Do>
 DEVICE void each_part(Do do_part) {
 #pragma unroll 1
-    for (int key = threadIdx.x / WARP * 16; key < S::KEYS; key += S::THREADS / WARP * 16)
+    for (int key = thread_anew() / WARP * 16; key < S::KEYS; key += S::THREADS / WARP * 16)
         do_part(key);
 }
 
@@ -74,7 +75,7 @@ DEVICE void copy_codes(uint32_t stage, const AttentionArgs &args, const Keys &ke
         const uint32_t to = stage + key * S::ROW_BYTES + landing_offset(args.kv_type, S::SIZE);
         const bool seen = first + key < keys.end && first + key + 16 > keys.begin;
 #pragma unroll 1
-        for (int i = threadIdx.x % WARP; i < 2 * cache_stride<S>(args); i += WARP)
+        for (int i = thread_anew() % WARP; i < 2 * cache_stride<S>(args); i += WARP)
             copy_async(to + i * 16, from + i * 8, seen);
     });
 }
@@ -95,7 +96,7 @@ DEVICE void fetch(uint32_t stage, const AttentionArgs &args, Keys keys, int chun
     commit_copies();
 }
 
-// Waits for the older of the two stages that are on their way.
+// Finishes this warp's share of the older of the two stages that are on their way.
 template <typename S>
 DEVICE void receive(uint32_t stage, const AttentionArgs &args, const Keys &keys, int chunk) {
     wait_for_copies<1>();
@@ -107,7 +108,6 @@ DEVICE void receive(uint32_t stage, const AttentionArgs &args, const Keys &keys,
                                           keys.begin - first, keys.end - first);
         });
     }
-    __syncthreads();
 }
 
 // Shared memory has no room for these operands, so they come straight from the L1 cache. In both, a
@@ -116,8 +116,9 @@ template <typename S>
 DEVICE void add_bias_scores(float (&scores)[S::BANDS][S::KEYS / 8][4], const AttentionArgs &args,
                             const typename S::Shared &shared, int first_key) {
     const Keys &keys = shared.keys;
+    const unsigned thread = thread_anew();
 #pragma unroll 1
-    for (int channel = threadIdx.x % 4 * 4; channel < args.rotated; channel += 16) {
+    for (int channel = thread % 4 * 4; channel < args.rotated; channel += 16) {
         uint32_t query[S::BANDS][4];
 #pragma unroll
         for (int r = 0; r < S::BANDS * 2; r++) {
@@ -130,7 +131,7 @@ DEVICE void add_bias_scores(float (&scores)[S::BANDS][S::KEYS / 8][4], const Att
         const float4 base = rope_of(args, keys, base_key(args, keys), channel);
 #pragma unroll
         for (int n = 0; n < S::KEYS / 8; n++) {
-            const int key = first_key + n * 8 + threadIdx.x % WARP / 4;
+            const int key = first_key + n * 8 + thread % WARP / 4;
             const uint2 drift = drift_of(rope_of(args, keys, key, channel), base);
 #pragma unroll
             for (int band = 0; band < S::BANDS; band++)
@@ -290,7 +291,10 @@ DEVICE void attend(const AttentionArgs &args, const Piece &piece, int kv_head) {
         const int stop = args.deterministic ? min(end, (chunk / SEGMENT + 1) * SEGMENT) : end;
         for (; chunk < stop; chunk++) {
             receive<S>(stage, args, keys, chunk);
+            __syncthreads();
             fetch<S>(next(next(stage)), args, keys, chunk + 1, false, chunk + 1 < end);
+            if (S::CODED) // early, while the scores take no registers
+                receive<S>(next(stage), args, keys, chunk);
             float scores[S::BANDS][S::KEYS / 8][4] = {};
             score<S>(scores, queries, stage);
             const int first_key = chunk * S::KEYS;
@@ -311,7 +315,9 @@ DEVICE void attend(const AttentionArgs &args, const Piece &piece, int kv_head) {
                 scale_row<S>(rows, r, shrink);
             }
 
-            receive<S>(next(stage), args, keys, chunk);
+            if (!S::CODED)
+                receive<S>(next(stage), args, keys, chunk);
+            __syncthreads();
             fetch<S>(stage, args, keys, chunk + 1, true, chunk + 1 < end);
             add_values<S>(rows, weights, next(stage));
             stage = next(next(stage));

@@ -104,10 +104,9 @@ DEVICE int landing_offset(KvType type, int size) {
 
 // The first eight rows overwrite no codes but their own.
 template <DType TYPE, int SIZE, KvType KV>
-DEVICE void expand_rows(char *room, int row, bool seen) {
+DEVICE void expand_rows(char *room, int row, int first_block, bool seen) {
     constexpr int BLOCKS = SIZE / KV_BLOCK / 4, PAIRS = KV == KV_NVFP4 ? 4 : 2;
     const char *part = room + landing_offset(KV, SIZE);
-    const int first_block = threadIdx.x % WARP / 8;
     const float stored = widen(DTYPE_BF16, *(const uint16_t *)(part + scale_at(KV, SIZE, row)));
     const uint32_t scale = seen ? pack(TYPE, stored, stored) : 0;
     uint4 codes[BLOCKS];
@@ -141,11 +140,12 @@ DEVICE void expand_rows(char *room, int row, bool seen) {
 // `end` are real. The others may hold anything, and become zeros.
 template <DType TYPE, int SIZE>
 DEVICE void expand_part(char *room, KvType type, int begin, int end) {
+    const unsigned lane = thread_anew() % WARP;
     const auto expand = [&](auto kv) {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const int row = half * 8 + threadIdx.x % 8;
-            expand_rows<TYPE, SIZE, kv.value>(room, row, row >= begin && row < end);
+#pragma unroll 1
+        for (int first = 0; first < 16; first += 8) {
+            const int row = first + lane % 8;
+            expand_rows<TYPE, SIZE, kv.value>(room, row, lane / 8, row >= begin && row < end);
         }
     };
     if (type == KV_E4M3)

@@ -22,6 +22,13 @@ DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
+// threadIdx.x, but the compiler keeps nothing that is computed from it in registers across a loop.
+DEVICE unsigned thread_anew() {
+    unsigned index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    return index;
+}
+
 // Programmatic dependent launch. A kernel may start while those ahead of it still run. Until it has
 // waited, it writes nothing, and reads only weights, the packet, the block tables and what earlier
 // steps left. No kernel may use __restrict__ or __ldg, since the compiler can move such loads above

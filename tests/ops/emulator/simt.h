@@ -149,6 +149,10 @@ DEVICE char *shared_memory() {
     return emulator::shared_memory;
 }
 
+DEVICE unsigned thread_anew() {
+    return threadIdx.x;
+}
+
 using emulator::cluster_blocks;
 using emulator::commit_copies;
 using emulator::copy_async;
