@@ -26,6 +26,7 @@ struct Shape {
         uint8_t tokens[ROWS]; // counted from the tile's first
         // What is needed only now and then is kept out of the registers.
         Keys keys;
+        Chunks chunks;
         int first_position, kv_head;
         int record; // of the first row and this KV head, or -1 if the tile is not split
     };
@@ -40,7 +41,7 @@ DEVICE uint32_t along_row(uint32_t address, int k) {
 
 template <typename S>
 DEVICE int row_of(int index) {
-    const unsigned thread = S::CODED ? thread_anew() : threadIdx.x;
+    const unsigned thread = S::CODED ? thread_anew() : threadIdx.x; // which is short of registers
     return thread / WARP * S::BANDS * 16 + index * 8 + thread % WARP / 4;
 }
 
@@ -237,6 +238,7 @@ DEVICE void describe(typename S::Shared &shared, const AttentionArgs &args, cons
         shared.first_position = first_position;
         shared.kv_head = kv_head;
         shared.keys = keys_of(args, piece, kv_head, cache_stride<S>(args));
+        shared.chunks = chunks_of<S>(args, piece, shared.keys);
         shared.record = piece.shares > 1 ? piece.record * heads.kv + kv_head : -1;
     }
 }
@@ -249,9 +251,8 @@ DEVICE void attend(const AttentionArgs &args, const Piece &piece, int kv_head) {
     __syncthreads();
 
     constexpr int SEGMENT = SEGMENT_KEYS / S::KEYS;
-    const Chunks chunks = chunks_of<S>(args, piece, keys);
-    const int end = chunks.end;
-    int chunk = chunks.begin;
+    const int &end = shared.chunks.end;
+    int chunk = shared.chunks.begin;
     if (S::THREADS == WARP && !S::CODED && chunk < end) {
 #pragma unroll
         for (int first = 0; first < S::KEYS * S::SIZE / 64; first += WARP) {
@@ -282,7 +283,7 @@ DEVICE void attend(const AttentionArgs &args, const Piece &piece, int kv_head) {
     fetch<S>(next(stage), args, keys, chunk, true, chunk < end);
 
     Running<S> rows;
-    for (bool first_segment = true;; first_segment = false) {
+    for (;;) {
         rows = {};
 #pragma unroll
         for (int r = 0; r < S::BANDS * 2; r++)
@@ -329,7 +330,7 @@ DEVICE void attend(const AttentionArgs &args, const Piece &piece, int kv_head) {
             if (head < 0 || !args.deterministic)
                 continue;
             float *total = args.totals + (size_t)head * RECORD_FLOATS(S::SIZE);
-            if (!first_segment)
+            if (chunk > (shared.chunks.begin / SEGMENT + 1) * SEGMENT) // this is not the first
                 fold_record<S>(rows, r, total);
             if (chunk < end)
                 store_record<S>(total, rows, r);

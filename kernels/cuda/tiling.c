@@ -67,8 +67,9 @@ void tiling_free(Tiling *tiling) {
 
 int tiling_usual_pieces(const Tiling *tiling, TileKind kind, int rows) {
     const int tile = TILE_ROWS(kind, tiling->heads.size), group = tiling->heads.group;
+    const int waves = tiling->streams ? 1 : MIN(rows, WAVES);
     if (kind == TILE_NARROW)
-        return rows * CEIL_DIV(group, tile) + tiling->resident[kind] * MIN(rows, WAVES);
+        return rows * CEIL_DIV(group, tile) + tiling->resident[kind] * waves;
     return CEIL_DIV(rows * group, tile) + tiling->resident[kind];
 }
 
@@ -98,9 +99,6 @@ static int fair_length(const Tiling *tiling, TileKind kind, int64_t total) {
     const int long_piece = LONG_PIECE / tiling->chunk_keys[kind];
     if (kind == TILE_WIDE)
         return MAX(length, long_piece);
-    // A quarter of the streaming blocks keep the memory busy, so there is no tail to shorten.
-    if (tiling->streams)
-        return MAX(length, STREAMED_PIECE / tiling->chunk_keys[kind]);
     // Hopper's blocks have so many bytes under way that the last ones speed up as the others end.
     const int coarser = tiling->warpgroups[kind] ? 2 : 1, shortest = coarser * long_piece;
     return length <= shortest ? length : MAX(CEIL_DIV(length * coarser, WAVES), shortest);
@@ -113,6 +111,18 @@ static int wanted_shares(const Tiling *tiling, TileKind kind, const Piece *tile,
     // A wide tile has many rows to merge, so it is split only when far too long.
     const int shares = kind == TILE_WIDE ? tile->chunks / fair : CEIL_DIV(tile->chunks, fair);
     return shares > 1 && tiling->deterministic ? CEIL_DIV(keys, SEGMENT_KEYS) : shares;
+}
+
+// A streaming block that is nearly alone reads four times as fast, so a quarter of the resident
+// ones keep the memory busy. A tile is split only to get that many: if it has twice the fair
+// length, or is among a few long ones that are left for a last wave.
+static int streamed_shares(const Tiling *tiling, int index, int tiles, int64_t total) {
+    const int chunks = tiling->pieces[TILE_NARROW][index].chunks;
+    const int resident = tiling->resident[TILE_NARROW], left = tiles % resident;
+    const int shortest = STREAMED_PIECE / tiling->chunk_keys[TILE_NARROW];
+    if (tiles > resident && index >= tiles - left && left * WAVES <= resident)
+        return chunks >= WAVES * shortest ? WAVES : 1;
+    return chunks / MAX((int)CEIL_DIV(total, resident), shortest);
 }
 
 static void split(Tiling *tiling, TileKind kind, Piece *tile, int shares) {
@@ -151,7 +161,9 @@ static void balance(Tiling *tiling, TileKind kind) {
     qsort(pieces, tiles, sizeof(Piece), longest_first);
     int room = tiling->max_shares[kind];
     for (int i = 0; i < tiles; i++) {
-        const int shares = wanted_shares(tiling, kind, &pieces[i], fair);
+        const int shares = kind == TILE_NARROW && tiling->streams
+                               ? streamed_shares(tiling, i, tiles, total)
+                               : wanted_shares(tiling, kind, &pieces[i], fair);
         if (shares > 1 && shares <= room) {
             split(tiling, kind, &pieces[i], shares);
             room -= shares;

@@ -12,9 +12,10 @@
 #include "tests/ops/toy.h"
 
 static const char usage[] =
-    "usage: bench_ops cpu|cuda SECONDS SHAPE BATCH KIND...\n"
+    "usage: bench_ops cpu|cuda SECONDS SHAPE CACHE BATCH KIND...\n"
     "Prints, as JSON, the seconds that each KIND takes in one step, timed for about SECONDS.\n"
     "  SHAPE  LAYERS,HIDDEN,MLP,VOCAB,HEADS,KV_HEADS,HEAD_SIZE\n"
+    "  CACHE  auto, fp8, fp8_e5m2, int8 or nvfp4\n"
     "  BATCH  SEQUENCES,NEW_TOKENS,CACHED_TOKENS\n"
     "  KIND   attention_input, attention, attention_output, gated_input, mlp_output, head,\n"
     "         sample, or step for all of them together\n";
@@ -36,6 +37,8 @@ static const char *const kind_names[KIND_COUNT] = {
     "attention_input", "attention", "attention_output", "gated_input",
     "mlp_output",      "head",      "sample",           "step",
 };
+
+static const char *const cache_names[KV_TYPES] = {"auto", "fp8", "fp8_e5m2", "int8", "nvfp4"};
 
 enum { TURNS = 5, MAX_REPEATS = 1000, MAX_SIZE = 1 << 20, NOISE_VALUES = 1 << 22 };
 
@@ -82,7 +85,7 @@ static Plan *plan_step(const Bench *bench) {
     return plan;
 }
 
-// In any layout, a cache is an array of values.
+// In any layout, a cache is an array of values. Read as codes and scales, they are finite too.
 static void fill_caches(const Toy *toy) {
     Rig *rig = toy->rig;
     const size_t bytes = toy->block_count * rig->ops->kv_block_bytes(rig->backend);
@@ -217,26 +220,28 @@ static bool parse_sizes(int *const *sizes, int count, const char *text) {
     return true;
 }
 
-static Kind kind_named(const char *name) {
-    Kind kind = 0;
-    while (kind < KIND_COUNT && strcmp(name, kind_names[kind]) != 0)
-        kind++;
-    return kind;
+// `count` if there is no such name.
+static int index_of(const char *name, const char *const *names, int count) {
+    int index = 0;
+    while (index < count && strcmp(name, names[index]) != 0)
+        index++;
+    return index;
 }
 
 static bool parse(Bench *bench, Shape *shape, int argc, char **argv) {
-    if (argc < 6)
+    if (argc < 7)
         return false;
     int *const sizes[] = {&shape->layers,      &shape->hidden,   &shape->mlp,       &shape->vocab,
                           &shape->heads.query, &shape->heads.kv, &shape->heads.size};
     int *const batch[] = {&bench->sequences, &bench->new_tokens, &bench->cached_tokens};
     bench->cuda = strcmp(argv[1], "cuda") == 0;
     bench->seconds = strtod(argv[2], NULL);
+    shape->kv_type = index_of(argv[4], cache_names, KV_TYPES);
     bool ok = (bench->cuda || strcmp(argv[1], "cpu") == 0) && bench->seconds > 0 &&
-              parse_sizes(sizes, COUNT_OF(sizes), argv[3]) &&
-              parse_sizes(batch, COUNT_OF(batch), argv[4]);
-    for (int i = 5; i < argc; i++)
-        ok &= kind_named(argv[i]) < KIND_COUNT;
+              parse_sizes(sizes, COUNT_OF(sizes), argv[3]) && shape->kv_type < KV_TYPES &&
+              parse_sizes(batch, COUNT_OF(batch), argv[5]);
+    for (int i = 6; i < argc; i++)
+        ok &= index_of(argv[i], kind_names, KIND_COUNT) < KIND_COUNT;
     return ok;
 }
 
@@ -250,12 +255,12 @@ int main(int argc, char **argv) {
     setenv("CMOCKA_TEST_ABORT", "1", 1); // or a failure outside a test would print nothing
     open_toy(&bench, shape);
     double head = 0;
-    for (int i = 5; i < argc; i++) {
-        const Kind kind = kind_named(argv[i]);
+    for (int i = 6; i < argc; i++) {
+        const Kind kind = index_of(argv[i], kind_names, KIND_COUNT);
         if (head == 0 && (kind == KIND_HEAD || kind == KIND_SAMPLE))
             head = time_kind(&bench, KIND_HEAD);
         const double seconds = kind == KIND_HEAD ? head : time_kind(&bench, kind);
-        printf("%s\"%s\": %.9f", i == 5 ? "{" : ", ", argv[i],
+        printf("%s\"%s\": %.9f", i == 6 ? "{" : ", ", argv[i],
                kind == KIND_SAMPLE ? seconds - head : seconds);
     }
     puts("}");

@@ -1,5 +1,6 @@
 """The benchmarks' own arithmetic and plumbing, at tiny sizes. Nothing here depends on a speed."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -39,6 +40,8 @@ def test_shapes_have_the_real_checkpoints_parameters():
     assert counts == [134_515_008, 1_235_814_400, 8_030_261_248]
     norms, embedding = 65 * 4096, 128256 * 4096
     assert SHAPES["8b"].step_bytes == 2 * (counts[2] - norms - embedding)
+    caches = [dataclasses.replace(SHAPES["8b"], cache=name) for name in ("auto", "fp8", "nvfp4")]
+    assert [shape.key_bytes for shape in caches] == [16 * 256, 16 * 130, 16 * 74]
 
 
 def test_rates():
@@ -58,6 +61,8 @@ def test_every_row_is_measured_and_compared(tmp_path):
     assert decoding["target"] == {"limit": approx(186.7 / 1.4), "at_most": True}
     assert figures["8B, 128/128, saturated"]["target"]["limit"] == 17000
     assert figures["prefill attention, 1 x 8192"]["target"]["limit"] == approx(1003.42)
+    coded = figures["decode attention, 64 x 2048, FP8 cache"]
+    assert coded["target"]["limit"] == approx(98 / 1.4) and "PyTorch" not in coded["ratios"]
 
     plain = value["transformers: 8B, batch 1"]
     assert one["ratios"]["transformers"] == approx(one["value"] / plain)
@@ -78,7 +83,9 @@ def test_every_row_is_measured_and_compared(tmp_path):
 def test_the_cuda_side_on_the_emulator(tmp_path):
     if not (BUILD / "tests/bench/bench_ops_emulated").exists():
         pytest.skip("the emulator is built only with the CUDA Toolkit, on x86-64")
-    figures = bench(tmp_path, "--match=^(8B step: decode 1|1B, batch 1: idle)$", device="emulator")
+    rows = "--match=^(8B step: decode 1|1B, batch 1: idle|decode .* FP8 cache)$"
+    figures = bench(tmp_path, rows, device="emulator")
+    assert figures["decode attention, 64 x 2048, FP8 cache"]["value"] > 0
     assert figures["8B step: decode 1"]["value"] > 0
     assert 0 <= figures["1B, batch 1: idle"]["value"] < 100
 

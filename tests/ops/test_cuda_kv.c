@@ -149,6 +149,19 @@ static void test_long_sequences_and_windows(void **state) {
     }
 }
 
+// More pieces than resident blocks, and on a GPU a real model's heads.
+static void test_many_heads(void **state) {
+    (void)state;
+    static const Lengths script[] = {{70, 9, 30, 1, 1, 1, 50}, {1, 1, 1, 1, 1, 1, 1}};
+    static const Lengths longer[] = {{1100, 1030, 1}, {1, 1, 1}, {1, 1, 1}, {400, 1}};
+    Shape shape = {DTYPE_BF16, .heads = {14, 2, 7, 0, 64}, .biases = true, .kv_type = KV_E4M3};
+    compare(shape, HOPPER, script, COUNT_OF(script));
+    shape.heads = (Heads){32, 8, 4, 0, 128};
+    shape.max_rows = shape.max_length = 2200;
+    for (Way way = 0; REAL_GPU && way < WAYS; way++)
+        compare(shape, way, longer, COUNT_OF(longer));
+}
+
 // A 16-bit cache would lose the keys altogether beside such a bias.
 static void test_outliers_cost_no_precision(void **state) {
     (void)state;
@@ -265,6 +278,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_type_and_size),
         cmocka_unit_test(test_long_sequences_and_windows),
+        cmocka_unit_test(test_many_heads),
         cmocka_unit_test(test_outliers_cost_no_precision),
         cmocka_unit_test(test_gates_and_partial_rotation),
         cmocka_unit_test(test_a_broken_token_spoils_its_own_sequence_alone),

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 VALUE_BYTES = 2
+SCALE_BYTES = 2  # of each row of a quantized cache
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Shape:
     vocab: int
     tied: bool = False  # the head is the embedding
     context: int = 8192
+    cache: str = "auto"  # as --kv-cache-dtype has it
 
     def config(self) -> dict[str, object]:
         """Its config.json."""
@@ -76,7 +78,8 @@ class Shape:
     @property
     def key_bytes(self) -> int:
         """Of one token's keys and values, in one layer."""
-        return 2 * VALUE_BYTES * self.kv_heads * self.head_size
+        codes = {"auto": VALUE_BYTES, "fp8": 1, "nvfp4": 9 / 16}[self.cache] * self.head_size
+        return 2 * self.kv_heads * int(codes + (0 if self.cache == "auto" else SCALE_BYTES))
 
     def attention_flops(self, new: int, cached: int) -> int:
         """Of one layer's causal attention, for `new` tokens that follow `cached` ones."""

@@ -8,10 +8,15 @@ enum { H100_PROCESSORS = 132, MAX_ROWS = 8192, MAX_SLOTS = 1024, MAX_LENGTH = 13
 
 static const Heads LLAMA_8B = {32, 8, 4, 0, 128};
 
-static Tiling open_tiling(Heads heads, int processors, bool deterministic, bool hopper) {
-    const Limits limits = {
-        .max_rows = MAX_ROWS, .max_slots = MAX_SLOTS, .max_length = MAX_LENGTH, .heads = heads};
-    const Variant variant = {.wgmma_prefill = hopper, .wgmma_decode = hopper};
+typedef enum { PLAIN, HOPPER, HOPPER_CODED, DEVICE_KINDS } DeviceKind;
+
+static Tiling open_tiling(Heads heads, int processors, bool deterministic, DeviceKind kind) {
+    const Limits limits = {.max_rows = MAX_ROWS,
+                           .max_slots = MAX_SLOTS,
+                           .max_length = MAX_LENGTH,
+                           .heads = heads,
+                           .kv_type = kind == HOPPER_CODED ? KV_E4M3 : KV_FLOATS};
+    const Variant variant = {kind != PLAIN, kind != PLAIN, .stream_codes = true};
     Tiling tiling;
     assert_true(tiling_init(&tiling, &limits, processors, &variant, deterministic));
     return tiling;
@@ -114,9 +119,9 @@ static void test_random_batches(void **state) {
     const Heads heads[] = {LLAMA_8B,           {9, 3, 3, 0, 64},    {5, 2, 7, 4, 128},
                            {40, 40, 1, 0, 64}, {33, 1, 40, 2, 256}, {48, 2, 24, 0, 128}};
     static Span spans[MAX_SLOTS];
-    for (size_t mix = 0; mix < 8 * COUNT_OF(heads); mix++) {
-        Tiling tiling =
-            open_tiling(heads[mix / 8], mix % 2 ? H100_PROCESSORS : 3, mix / 2 % 2, mix / 4 % 2);
+    for (size_t mix = 0; mix < COUNT_OF(heads) * 4 * DEVICE_KINDS; mix++) {
+        Tiling tiling = open_tiling(heads[mix / 4 / DEVICE_KINDS], mix % 2 ? H100_PROCESSORS : 3,
+                                    mix / 2 % 2, mix / 4 % DEVICE_KINDS);
         for (int i = 0; i < 20; i++) {
             const Batch batch = random_batch(spans, random_bits(mix, i));
             check(&tiling, &batch);
@@ -139,7 +144,7 @@ static void plan_decode(Tiling *tiling, int sequences, int length) {
 // 66 pieces of 8 KV heads fill an H100 once.
 static void test_usual_work_fills_the_device(void **state) {
     (void)state;
-    Tiling tiling = open_tiling(LLAMA_8B, H100_PROCESSORS, false, false);
+    Tiling tiling = open_tiling(LLAMA_8B, H100_PROCESSORS, false, PLAIN);
     plan_decode(&tiling, 1, 1024);
     assert_int_equal(tiling.piece_counts[TILE_NARROW], 16);
     plan_decode(&tiling, 1, 32768);
@@ -166,7 +171,7 @@ static void test_usual_work_on_hopper(void **state) {
         {64, 2048, 64, 64}, {512, 256, 512, 512},
     };
     for (int deterministic = 0; deterministic < 2; deterministic++) {
-        Tiling tiling = open_tiling(LLAMA_8B, H100_PROCESSORS, deterministic, true);
+        Tiling tiling = open_tiling(LLAMA_8B, H100_PROCESSORS, deterministic, HOPPER);
         for (size_t i = 0; i < COUNT_OF(cases); i++) {
             plan_decode(&tiling, cases[i].sequences, cases[i].length);
             assert_int_equal(tiling.piece_counts[TILE_NARROW],
@@ -179,12 +184,30 @@ static void test_usual_work_on_hopper(void **state) {
     }
 }
 
+// 66 streamed pieces fill an H100 once. Of 67 sequences, one is left for a last wave.
+static void test_usual_work_on_a_quantized_cache(void **state) {
+    (void)state;
+    static const struct {
+        int sequences, length, pieces;
+    } cases[] = {
+        {1, 300, 1},    {1, 1024, 4},   {1, 32768, 64},    {34, 2048, 34},
+        {64, 2048, 64}, {67, 2048, 70}, {1024, 192, 1024},
+    };
+    Tiling tiling = open_tiling(LLAMA_8B, H100_PROCESSORS, false, HOPPER_CODED);
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        plan_decode(&tiling, cases[i].sequences, cases[i].length);
+        assert_int_equal(tiling.piece_counts[TILE_NARROW], cases[i].pieces);
+    }
+    tiling_free(&tiling);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_padding),
         cmocka_unit_test(test_random_batches),
         cmocka_unit_test(test_usual_work_fills_the_device),
         cmocka_unit_test(test_usual_work_on_hopper),
+        cmocka_unit_test(test_usual_work_on_a_quantized_cache),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -33,7 +33,8 @@ def time_kinds(bench: Bench, shape: Shape, batch: Batch, *kinds: str) -> dict[st
     sizes += [shape.heads, shape.kv_heads, shape.head_size]
     name = "bench_ops_emulated" if bench.device == "emulator" else "bench_ops"
     command = [program(f"tests/bench/{name}"), bench.back_end, str(bench.kernel_seconds)]
-    command += [",".join(map(str, numbers)) for numbers in (sizes, dataclasses.astuple(batch))]
+    command += [",".join(map(str, sizes)), shape.cache]
+    command += [",".join(map(str, dataclasses.astuple(batch)))]
     done = subprocess.run([*command, *kinds], capture_output=True, text=True)
     if done.returncode != 0:
         said = " | ".join(done.stderr.splitlines()[-3:])
@@ -65,16 +66,20 @@ class Attention:
     name: str
     model: str  # whose heads it has
     batch: Batch  # with one new token, or none cached
+    cache: str = "auto"
+
+    def shape(self, bench: Bench) -> Shape:
+        return dataclasses.replace(bench.shape(self.model), cache=self.cache)
 
     def work(self, bench: Bench) -> Work:
-        shape, batch = bench.shape(self.model), self.batch.sized(bench)
+        shape, batch = self.shape(bench), self.batch.sized(bench)
         keys = batch.sequences * (batch.cached + batch.new) * shape.key_bytes
         return Work(keys, batch.sequences * shape.attention_flops(batch.new, batch.cached))
 
     def rouse_seconds(self, bench: Bench) -> float:
         layers = copies_to_rotate(bench, self.work(bench))
         shape = dataclasses.replace(
-            bench.shape(self.model), layers=layers, hidden=128, mlp=128, vocab=128
+            self.shape(bench), layers=layers, hidden=128, mlp=128, vocab=128
         )
         return time_kinds(bench, shape, self.batch.sized(bench), "attention")["attention"] / layers
 
@@ -120,7 +125,7 @@ class Linear:
 @dataclass(frozen=True)
 class Kernel:
     operation: Operation
-    published: float  # the best peer's microseconds on an H100
+    published: float | None = None  # the best peer's microseconds on an H100
     allowance: float | None = None  # the target, as a multiple of that
     memory_bound: bool = False
 
@@ -134,10 +139,11 @@ class Kernel:
             raise RuntimeError("an empty step took longer: the machine is too busy to time this")
         micros = 1e6 * seconds
         ratios = bench.ceiling_ratio(self.operation.work(bench), seconds)
-        ratios["published"] = self.published / micros
+        if self.published:
+            ratios["published"] = self.published / micros
         if peer := bench.values.get(PeerKernel(self.operation).name):
             ratios["PyTorch"] = peer / micros
-        limit = self.allowance and self.allowance * self.published
+        limit = self.allowance and self.published and self.allowance * self.published
         return Figure(self.name, micros, "us", bench.time_target(limit, self.memory_bound), ratios)
 
 

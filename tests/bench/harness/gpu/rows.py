@@ -35,6 +35,20 @@ KERNELS = (
     Kernel(Linear("linear 4096 to 12288, 4096 rows", 4096, 4096, 12288), 515.2),
 )
 
+# PyTorch has no such kernels. The other rows show what a type, or prefill over one, costs.
+CACHE_KERNELS = (
+    Kernel(
+        Attention("decode attention, 64 x 2048, FP8 cache", "8b", Batch(64, 1, 2047), "fp8"),
+        98.4,
+        allowance=98 / 98.4,
+        memory_bound=True,
+    ),
+    Kernel(
+        Attention("decode attention, 64 x 2048, NVFP4 cache", "8b", Batch(64, 1, 2047), "nvfp4")
+    ),
+    Kernel(Attention("prefill attention, 1 x 8192, FP8 cache", "8b", Batch(1, 8192, 0), "fp8")),
+)
+
 STEPS = (
     Step("8B step: decode 1", "8b", Batch(1, 1, 192)),
     Step("8B step: decode 1024", "8b", Batch(1024, 1, 192)),
@@ -81,9 +95,19 @@ SAMPLED = Serving(
 )
 
 FP8, MXFP4 = ("--quantization=fp8",), ("--quantization=mxfp4",)
+
+
+def all_fp8(name: str, workload: Workload, target: float, published: float) -> Serving:
+    flags = (*FP8, "--kv-cache-dtype=fp8")
+    return Serving(name, "8b", workload, target, published, flags=flags, weight_bits=8, cache="fp8")
+
+
 QUANTIZED = (
     Serving("8B FP8, batch 1", "8b", ONE.workload, 290, 166, True, FP8, weight_bits=8),
     Serving("8B FP8, saturated", "8b", SATURATED.workload, None, 28312, flags=FP8, weight_bits=8),
+    all_fp8("8B FP8, FP8 cache, saturated", SATURATED.workload, 29000, 28312),
+    # An H100's cache holds about 480 such sequences at their full length.
+    all_fp8("8B FP8, FP8 cache, 1000/1000", Workload(448, 1000, 1000), 15220, 15220),
     Serving("8B MXFP4, batch 1", "8b", ONE.workload, 400, 255, True, MXFP4, weight_bits=4.25),
     Serving("8B MXFP4, batch 32", "8b", Workload(32, 128, 128), flags=MXFP4, weight_bits=4.25),
 )
@@ -115,7 +139,7 @@ PARTS = (
         tuple(Cost(row, "--deterministic", at_most=5) for row in (ONE, SATURATED, LONG)),
         needs=("serving",),
     ),
-    Part("quantized", "Serving quantized weights", QUANTIZED),
+    Part("quantized", "Serving quantized weights and caches", QUANTIZED),
     Part("idle", "The device's idle time between steps", IDLE),
     Part("launch", "Launch", (Launch("8B, launch to first token", "8b", at_most=5, published=38),)),
     Part(
@@ -124,6 +148,6 @@ PARTS = (
         tuple(PeerKernel(row.operation) for row in KERNELS),
         uses_torch=True,
     ),
-    Part("kernels", "Rouse's kernels", KERNELS, needs=("pytorch",)),
+    Part("kernels", "Rouse's kernels", KERNELS + CACHE_KERNELS, needs=("pytorch",)),
     Part("steps", "Where a step's time goes", STEPS),
 )

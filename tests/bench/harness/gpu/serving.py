@@ -36,6 +36,7 @@ class Serving:
     flags: tuple[str, ...] = ()
     baseline: str = ""  # the name of transformers' figure
     weight_bits: float = 16  # of the layers' matrices, as the flags leave them
+    cache: str = "auto"  # the same for --kv-cache-dtype
 
     def run(self, bench: Bench, *more_flags: str) -> load.Result:
         shape, workload = bench.shape(self.model), bench.workload(self.workload)
@@ -52,7 +53,8 @@ class Serving:
     def measure(self, bench: Bench) -> Figure:
         result = self.run(bench)
         rate, workload = result.output_rate, result.workload
-        work = work_of_a_request(bench.shape(self.model), workload, self.weight_bits)
+        shape = dataclasses.replace(bench.shape(self.model), cache=self.cache)
+        work = work_of_a_request(shape, workload, self.weight_bits)
         ratios = bench.ceiling_ratio(work, result.seconds / workload.count)
         if self.published:
             ratios["published"] = rate / self.published
