@@ -11,7 +11,7 @@
 extern "C" {
 #endif
 
-enum { MAX_KERNELS = 64 };
+enum { MAX_KERNELS = 256 };
 
 typedef struct {
     const void *function;

@@ -41,6 +41,8 @@ static Toy *open_toy(Backend *backend, Shape shape) {
     shape.max_slots = SCRIPT_SLOTS;
     Toy *toy = toy_open(backend, &shape, NULL);
     toy->layers->attention_input.norm.weight = NULL;
+    if (shape.key_outlier > 0) // it would be most of the output, and so hide errors of the scores
+        toy->layers->attention_input.value.bias = NULL;
     return toy;
 }
 
@@ -165,7 +167,7 @@ static void test_many_heads(void **state) {
 // A 16-bit cache would lose the keys altogether beside such a bias.
 static void test_outliers_cost_no_precision(void **state) {
     (void)state;
-    static const Lengths script[] = {{100}, {1}, {1}};
+    static const Lengths script[] = {{100}, {1}, {3}, {4}};
     for (Way way = 0; way < WAYS; way++) {
         Shape shape = {DTYPE_F16, .heads = {2, 1, 2, 0, 64}, .biases = true, .kv_type = KV_INT8,
                        .key_outlier = 2000};

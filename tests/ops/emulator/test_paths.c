@@ -418,6 +418,7 @@ static void test_refusals(void **state) {
     (void)state;
     expect_refusal((Limits){DTYPE_F32, .heads.size = 64}, "float32");
     expect_refusal((Limits){DTYPE_F16, .heads.size = 80}, "not 80");
+    expect_refusal((Limits){DTYPE_F16, .heads = {.size = 64, .unrotated = 40}}, "not 24");
     expect_refusal((Limits){DTYPE_F16, .hidden = 36, .heads.size = 64}, "not 36");
     expect_refusal((Limits){DTYPE_F16, .intermediate = 100, .heads.size = 64}, "not 100");
     Error err;
@@ -503,8 +504,9 @@ static void test_deterministic_decoding_is_fused_where_sums_agree(void **state) 
     }
 }
 
-// Attention 20 and its merge, rowwise 7, skinny 6, slots 2, the sampler, and the cast of float32;
-// tests/ops/test_cuda_weights.c runs the other casts. This test comes last.
+// Attention 20 and its merge, rowwise 6, heads 1, skinny 6, slots 2, the sampler, and the cast of
+// float32. tests/ops/test_cuda_weights.c runs the other casts, and test_cuda_kv.c the quantized
+// caches. This test comes last.
 static void test_every_kernel_has_run(void **state) {
     (void)state;
     assert_int_equal(emulator_counts().kernels_loaded, 38);
