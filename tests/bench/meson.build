@@ -1,6 +1,10 @@
 executable('bandwidth', 'bandwidth.c', dependencies: [base, openmp])
 executable('bench_steps', 'steps.c', dependencies: [ops_deps, cuda_kernels])
 executable('bench_ops', 'ops.c', dependencies: [ops_deps, cuda_kernels, openmp])
+executable('bench_experts', 'experts.c', mixture_sources,
+           dependencies: [ops_deps, cuda_kernels, openmp])
 if have_emulator
+  executable('bench_experts_emulated', 'experts.c', mixture_sources,
+             dependencies: [ops_deps, emulated_cuda_kernels])
   executable('bench_ops_emulated', 'ops.c', dependencies: [ops_deps, emulated_cuda_kernels])
 endif

@@ -116,6 +116,22 @@ static MatrixStack make_stack(Rig *rig, Matrix shape, int count, int leaf) {
     return stack;
 }
 
+static void clone_first(Rig *rig, const MatrixStack *stack, int count) {
+    for (Plane plane = 0; plane < PLANE_COUNT; plane++) {
+        const size_t bytes = bytes_of_plane(rig, &stack->first, plane);
+        char *first = plane == PLANE_CODES ? stack->first.data : stack->first.planes[plane];
+        if (bytes == 0)
+            continue;
+        void *host = xcalloc(bytes, 1);
+        Error err;
+        MUST(rig->ops->download(rig->backend, host, first, bytes, &err));
+        for (int i = 1; i < count; i++)
+            MUST(rig->ops->upload(rig->backend, first + i * stack->strides[plane], host, bytes,
+                                  &err));
+        free(host);
+    }
+}
+
 typedef struct {
     int first, count;
 } Run;
@@ -140,10 +156,12 @@ static Experts make_experts(const Blender *blender, Run ids, Run inner) {
         *(part == PART_DOWN ? &shape.cols : &shape.rows) = inner.count;
         *stacks[part] =
             make_stack(blender->rig, shape, ids.count, part == PART_DOWN ? blend->leaf : 0);
-        for (int i = 0; i < ids.count; i++) {
+        for (int i = 0; i < (blend->cloned ? 1 : ids.count); i++) {
             const Matrix matrix = stacked_matrix(stacks[part], i);
             write_matrix(blender->rig, &matrix, seed_of(ids.first + i, part));
         }
+        if (blend->cloned)
+            clone_first(blender->rig, stacks[part], ids.count);
     }
     return experts;
 }

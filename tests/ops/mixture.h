@@ -21,6 +21,7 @@ typedef struct {
     bool ties;                 // experts 2i and 2i + 1 have the same logits
     bool crowded;              // the choice bias sends every row to the same experts
     bool dealt;                // ranks get whole experts, not slices
+    bool cloned;               // for benchmarks: all experts are copies of the first
     int max_rows;
 } Blend;
 

@@ -223,7 +223,7 @@ static void test_ranks(void **state) {
 static void test_real_sizes(void **state) {
     (void)state;
 #ifdef EMULATED
-    test_skip("the emulator would take hours");
+    test_skip("the emulator is too slow for these");
 #endif
     const Blend real[] = {
         {DTYPE_BF16, 2048, 16, 2, 768, 0, 64, .renormalizes = true},

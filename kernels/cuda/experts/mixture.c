@@ -17,7 +17,7 @@ static Scratch lay_out(const Limits *limits, void *base) {
     const size_t rows = limits->max_rows, uses = rows * mixture->per_token;
     Carving carving = {.base = base};
     Scratch scratch;
-    scratch.logits = carve(&carving, rows * ROUND_UP(mixture->experts, 16), sizeof(float));
+    scratch.logits = carve(&carving, rows * ROUND_UP((size_t)mixture->experts, 16), sizeof(float));
     scratch.weights = carve(&carving, uses, sizeof(float));
     scratch.shared_weights = carve(&carving, rows, sizeof(float));
     scratch.lists = carve(&carving, rows * mixture->experts, sizeof(int32_t));
