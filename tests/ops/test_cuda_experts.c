@@ -187,7 +187,7 @@ enum { SHARED_ROWS = 6, SHARED_HIDDEN = 128 };
 
 typedef struct {
     Blend blend;
-    bool deterministic;
+    Backend *backends[MAX_TEST_RANKS];
     float outs[MAX_TEST_RANKS][SHARED_ROWS * SHARED_HIDDEN];
     uint16_t chosen[MAX_TEST_RANKS][SHARED_ROWS * MAX_EXPERTS_PER_TOKEN];
 } Sharing;
@@ -195,7 +195,7 @@ typedef struct {
 static void run_rank(const Collective *threads, void *context) {
     Sharing *job = context;
     const int rank = threads->rank;
-    Backend *backend = open_gpu(rank % WAYS, (CudaOptions){0, true, job->deterministic});
+    Backend *backend = job->backends[rank];
     const Relay relay = {{rank, threads->ranks, relay_sum}, threads, backend};
     Blender *blender = blender_open(backend, &job->blend, &relay.base);
     blender_step(blender, POISONED_ROW - 2, SHARED_ROWS, job->outs[rank], job->chosen[rank]);
@@ -205,14 +205,13 @@ static void run_rank(const Collective *threads, void *context) {
 // The first of four ranks holds nothing. Slices begin within FP8's blocks, and within AWQ's groups.
 static void test_ranks(void **state) {
     (void)state;
-    Backend *backend = open_gpu(WGMMA, (CudaOptions){0}); // only this thread may skip
-    backend->ops->close(backend);
     const char *const formats[] = {"16-bit", "fp8-block", "awq"};
     for (int i = 0; i < 6; i++) {
         Sharing job = {{DTYPE_F16, SHARED_HIDDEN, 3, 2, 176, 64, 64, .format = formats[i / 2],
-                        .dealt = i % 2, .max_rows = 8},
-                       .deterministic = i % 3 == 0};
+                        .dealt = i % 2, .max_rows = 8}};
         const int ranks = i < 4 ? 4 : 2;
+        for (int rank = 0; rank < ranks; rank++)
+            job.backends[rank] = open_gpu(rank % WAYS, (CudaOptions){0, true, i % 3 == 0});
         ranks_run(ranks, run_rank, &job);
         for (int rank = 0; rank < ranks; rank++)
             check(&job.blend, POISONED_ROW - 2, SHARED_ROWS, job.outs[rank], job.chosen[rank]);

@@ -75,6 +75,10 @@ class Shape:
         """Of the matrices that every step reads: all but an embedding that is not the head."""
         return VALUE_BYTES * (self.layers * self.layer_weights + self.vocab * self.hidden)
 
+    def bytes_read(self, rows: int) -> float:
+        """By a step that decodes so many rows, apart from their keys and values."""
+        return self.step_bytes
+
     @property
     def key_bytes(self) -> int:
         """Of one token's keys and values, in one layer."""

@@ -10,6 +10,7 @@ from ..load import Endpoint, Workload
 from ..report import Figure, Target
 from ..server import Server, program
 from ..shapes import SHAPES, Shape
+from ..sparse_shapes import SPARSE_SHAPES, TINY_SPARSE_SHAPES
 
 H200_BANDWIDTH = 1.4  # times an H100's
 LLAMA_3_CONTEXT = 131072
@@ -60,8 +61,8 @@ class Bench:
 
     def shape(self, key: str) -> Shape:
         if self.small:
-            return SHAPES["tiny"]
-        return dataclasses.replace(SHAPES[key], context=LLAMA_3_CONTEXT)
+            return TINY_SPARSE_SHAPES.get(key, SHAPES["tiny"])
+        return dataclasses.replace((SHAPES | SPARSE_SHAPES)[key], context=LLAMA_3_CONTEXT)
 
     def workload(self, full: Workload) -> Workload:
         return dataclasses.replace(

@@ -7,6 +7,7 @@ docs/benchmarks.md has the sources of the published ones.
 from ..load import Workload
 from .baselines import Ceiling, Transformers
 from .bench import PRODUCT_CEILING, READ_CEILING, Part
+from .experts import EXPERTS_PARTS
 from .kernels import Attention, Batch, Kernel, Linear, PeerKernel, Step
 from .serving import Cost, Idle, Launch, Serving
 
@@ -150,4 +151,5 @@ PARTS = (
     ),
     Part("kernels", "Rouse's kernels", KERNELS + CACHE_KERNELS, needs=("pytorch",)),
     Part("steps", "Where a step's time goes", STEPS),
+    *EXPERTS_PARTS,
 )

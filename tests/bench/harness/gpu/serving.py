@@ -20,7 +20,8 @@ def work_of_a_request(shape: Shape, workload: Workload, weight_bits: float = 16)
     cache = shape.layers * shape.key_bytes * (inputs + (outputs - 1) / 2)
     flops = shape.flops(inputs + outputs - 1, sampled=outputs)
     saved = shape.layers * shape.layer_weights * (16 - weight_bits) / 8
-    return Work(outputs * ((shape.step_bytes - saved) / workload.streams + cache), flops)
+    weights = shape.bytes_read(workload.streams) - saved
+    return Work(outputs * (weights / workload.streams + cache), flops)
 
 
 @dataclass(frozen=True)
