@@ -124,10 +124,11 @@ static bool digest(Chores *chores, Error *err) {
     return report_memory(chores, 0, err);
 }
 
-static void discard_weights(Chores *chores) {
+static void discard_weights(Chores *chores, bool scales) {
     loader_rewind(chores->loader);
     for (Entry *entry = chores->registry->entries; entry; entry = entry->hh.next)
-        if (entry->kind == CLASS_WEIGHT)
+        if (entry->kind == CLASS_WEIGHT ||
+            (scales && entry->kind == CLASS_SCALE && entry->slice.form != VECTOR_SCALES))
             registry_set_valid(chores->registry, entry, false);
 }
 
@@ -249,7 +250,7 @@ static bool carry_out(Chores *chores, const Worker__Order *order, ProtobufCBinar
     case WORKER__ORDER__KIND_READ_MAXIMA:
         return taps_take_maxima(chores->registry, &chores->answer.done, err);
     case WORKER__ORDER__KIND_DISCARD:
-        discard_weights(chores);
+        discard_weights(chores, order->discard->scales);
         return true;
     case WORKER__ORDER__KIND_CHECK:
         return check(chores, order->check, err);
@@ -298,6 +299,7 @@ Worker__Done *chores_run(Chores *chores, const Worker__Order *order, ProtobufCBi
     done->written = written.count;
     done->owed = names_of(&answer->owed_names, &answer->owed);
     done->touched = chores->loader->touched;
+    done->touched_scales = chores->loader->touched_scales;
     if (order->kind_case == WORKER__ORDER__KIND_CLOSE) // only now, for the answer tells of it
         loader_close(chores->loader, order->close->spoil_owed, order->close->spoil_written);
 

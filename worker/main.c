@@ -84,6 +84,10 @@ static bool obey(Worker *worker, const Worker__Order *order, Error *err) {
         worker->phase = AWAITS_STEP;
         return true;
     }
+    if (order->kind_case == WORKER__ORDER__KIND_PING) {
+        report_progress(worker, 0, 0);
+        return true;
+    }
     if (order->kind_case == WORKER__ORDER__KIND_EXIT) {
         worker->phase = TOLD_TO_EXIT;
         return !*order->exit->refusal ||

@@ -30,6 +30,7 @@ struct Runner {
     Loader loader;
     Chores *chores;
     Slots *slots;
+    bool starts_asleep;              // as Setup.cache_asleep
     Flight flights[STEPS_IN_FLIGHT]; // a ring
     uint64_t launched, polled;
     double busy_until; // of the steps that have been polled
@@ -70,7 +71,8 @@ bool runner_load(Runner *runner, Worker__Loaded *loaded, const World *world,
     if (!device_open(device, world, setup, err) || !budget_open(&budget, device, err) ||
         !blueprint_draw(&runner->plan, device, &budget, setup,
                         setup->dummy_weights ? WEIGHTS_MADE_UP : WEIGHTS_ON_DISK, err) ||
-        !budget_plan_cache(&budget, device, setup, &runner->plan.limits, registry, err))
+        (!setup->restarts &&
+         !budget_plan_cache(&budget, device, setup, &runner->plan.limits, registry, err)))
         return false;
     // Ranks that share memory have now all measured it, and none has taken any yet.
     if (!world_agrees(world, runner->plan.limits.max_rows) ||
@@ -81,8 +83,9 @@ bool runner_load(Runner *runner, Worker__Loaded *loaded, const World *world,
 
     if (world->rank == 0)
         log_formats(&runner->plan);
-    for (EntryClass kind = 0; kind < CLASS_COUNT; kind++)
-        if (kind != CLASS_CACHE && !registry_map(registry, kind, err))
+    runner->starts_asleep = setup->cache_asleep;
+    for (EntryClass kind = 0; kind <= (setup->cache_asleep ? CLASS_SCALE : CLASS_SCRATCH); kind++)
+        if (!registry_map(registry, kind, err))
             return false;
     runner->loader = (Loader){registry, runner->plan.model->alias, reporter};
     runner->chores = chores_new(&runner->loader, world, &runner->plan.config, setup);
@@ -146,6 +149,8 @@ bool runner_allocate(Runner *runner, int blocks, int records, Error *err) {
     registry_size_cache(&runner->plan.registry, blocks, records);
     runner->slots = slots_new(&runner->plan.limits, blocks);
     slots_use_records(runner->slots, records);
+    if (runner->starts_asleep)
+        return true;
     // Prefill and decoding have kernels of their own, which load before a user waits for them.
     const int rows =
         MIN(WARM_UP_ROWS, MIN(runner->plan.limits.max_rows, runner->plan.limits.max_length - 1));

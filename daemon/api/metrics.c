@@ -193,6 +193,7 @@ static void write_lifecycle(Page *page, const Lifecycle *lifecycle) {
     write_line(page, name, "", ",sleep_state=\"discard_all\"", residence.weights_level == 2);
     write_gauge(page, "missing_tensors", "Tensors that the weights lack.", "", lifecycle->missing);
     write_counter(page, "weight_updates_total", "Weight updates completed.", lifecycle->updates);
+    write_counter(page, "rank_restarts_total", "Restarts of the ranks.", lifecycle->restarts);
 }
 
 void metrics_write(Text *out, const Metrics *metrics, const EngineStats *stats,

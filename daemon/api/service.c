@@ -3,6 +3,7 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "daemon/api/capacity.h"
+#include "daemon/api/recovery.h"
 #include "daemon/api/setup.h"
 
 static void stop_now(Service *service, const char *reason) {
@@ -12,6 +13,7 @@ static void stop_now(Service *service, const char *reason) {
     service->draining = false;
     service->cancel_startup = true;
     evtimer_del(service->drain_deadline);
+    evtimer_del(service->relaunch);
     generator_fail_all(&service->generator, &cause);
     control_fail_all(service->control, &cause);
     group_stop(service->group);
@@ -24,8 +26,23 @@ static void on_failure(void *context, const Error *cause) {
     stop_now(service, cause->message);
 }
 
+static void on_ranks_failed(void *context, const Error *cause) {
+    Error fault = *cause;
+    if (!recovery_begin(context, &fault))
+        on_failure(context, &fault);
+}
+
+static void on_relaunch(evutil_socket_t descriptor, short what, void *context) {
+    (void)descriptor, (void)what;
+    Error err;
+    if (!recovery_launch(context, &err))
+        on_failure(context, &err);
+}
+
 void service_stop(Service *service, bool drain) {
-    if (!drain || service->state == ROUSE__STATE__STARTING) {
+    const Generator *generator = &service->generator;
+    const bool restarts_in_vain = generator->lifecycle->restarting && !generator->open;
+    if (!drain || service->state == ROUSE__STATE__STARTING || restarts_in_vain) {
         service->stop_deadline = 0;
         stop_now(service, "the server is stopping");
     } else if (service->state == ROUSE__STATE__SERVING) {
@@ -46,14 +63,29 @@ static void on_drain_deadline(evutil_socket_t descriptor, short what, void *cont
     stop_now(context, "the server is stopping, and its --shutdown-timeout has passed");
 }
 
+static bool is_running(const Service *service) {
+    return service->state == ROUSE__STATE__SERVING || service->draining;
+}
+
 static void on_stopped(void *context) {
-    event_base_loopbreak(((Service *)context)->loop);
+    Service *service = context;
+    const struct timeval delay = timeval_of(recovery_delay(service));
+    if (is_running(service))
+        evtimer_add(service->relaunch, &delay);
+    else
+        event_base_loopbreak(service->loop);
 }
 
 bool service_is_serving(const Service *service, Error *err) {
     return service->state == ROUSE__STATE__SERVING ||
            FAIL(err, CODE_UNAVAILABLE, "the server is %s",
                 service->state == ROUSE__STATE__STARTING ? "still starting" : "stopping");
+}
+
+bool service_is_healthy(const Service *service, Error *err) {
+    if (service_is_serving(service, err) && service->generator.lifecycle->restarting)
+        return FAIL(err, CODE_UNAVAILABLE, "the ranks are being restarted");
+    return service_is_serving(service, err) && group_is_responsive(service->group, err);
 }
 
 bool service_is_working(const Service *service, Error *err) {
@@ -100,10 +132,6 @@ static void on_report(evutil_socket_t descriptor, short what, void *context) {
              100.0 * (double)now.cached_tokens / (double)MAX(now.prompt_tokens, 1));
     if (is_generating(service))
         schedule_report(service);
-}
-
-static bool is_running(const Service *service) {
-    return service->state == ROUSE__STATE__SERVING || service->draining;
 }
 
 static void send_steps(Service *service) {
@@ -176,6 +204,9 @@ static void on_chore_done(void *context) {
 
 static void on_ready(void *context) {
     Service *service = context;
+    control_restore(service->control, group_loaded(service->group, 0)->fingerprint);
+    if (service->setup.restarts)
+        return;
     service->generator.engine = engine_new(&service->sizes);
     service->state = ROUSE__STATE__SERVING;
     Error err;
@@ -230,21 +261,26 @@ static bool choose_sizes(Service *service, const Worker__Loaded *const *ranks, E
     return capacity_plan(&service->sizes, options, ranks, err);
 }
 
-static void on_loaded(void *context) {
-    Service *service = context;
+static bool plan_sizes(Service *service, Error *err) {
     const int count = service->options->group.ranks;
     const Worker__Loaded **ranks = NEW_ARRAY(const Worker__Loaded *, count);
     for (int rank = 0; rank < count; rank++)
         ranks[rank] = group_loaded(service->group, rank);
-    Error err;
-    const bool ok = choose_sizes(service, ranks, &err);
+    const bool ok = choose_sizes(service, ranks, err);
     free(ranks);
-    if (!ok) {
+    if (ok)
+        report_sizes(service);
+    return ok;
+}
+
+static void on_loaded(void *context) {
+    Service *service = context;
+    Error err;
+    if (!(service->setup.restarts ? recovery_check_sizes(service, &err)
+                                  : plan_sizes(service, &err)))
         on_failure(service, &err);
-        return;
-    }
-    report_sizes(service);
-    group_allocate(service->group, service->sizes.blocks, service->sizes.records);
+    else
+        group_allocate(service->group, service->sizes.blocks, service->sizes.records);
 }
 
 static void start_job(Service *service, void (*run)(void *), void (*done)(void *)) {
@@ -300,8 +336,8 @@ static void on_model_open(void *context) {
 
 Service *service_new(struct event_base *loop, const ServeOptions *options, Error *err) {
     Service *service = NEW(Service);
-    const GroupEvents events = {on_loaded,  on_ready,   on_result, on_chore_done,
-                                on_failure, on_stopped, service};
+    const GroupEvents events = {on_loaded,       on_ready,   on_result, on_chore_done,
+                                on_ranks_failed, on_stopped, service};
     service->group = group_new(loop, &options->group, events, err);
     if (!service->group) {
         free(service);
@@ -312,6 +348,7 @@ Service *service_new(struct event_base *loop, const ServeOptions *options, Error
     service->state = ROUSE__STATE__STARTING;
     service->report = evtimer_new(loop, on_report, service);
     service->drain_deadline = evtimer_new(loop, on_drain_deadline, service);
+    service->relaunch = evtimer_new(loop, on_relaunch, service);
     service->generator = (Generator){
         .model = &service->model,
         .max_open_samples = options->max_open_samples,
@@ -344,5 +381,6 @@ void service_free(Service *service) {
     event_free(service->generator.changed);
     event_free(service->generator.next_turn);
     event_free(service->drain_deadline);
+    event_free(service->relaunch);
     free(service);
 }

@@ -30,6 +30,8 @@ typedef struct {
     Worker__Setup setup;
     struct event *drain_deadline;
     bool draining;
+    struct event *relaunch;
+    int failed_launches;  // in a row
     struct event *report; // of throughput
     EngineStats reported;
     double reported_at;
@@ -49,7 +51,11 @@ void service_stop(Service *service, bool drain);
 // Fails with CODE_UNAVAILABLE while the server starts or stops.
 bool service_is_serving(const Service *service, Error *err);
 
-// The same, for a request that has been accepted: it may go on while the server drains.
+// Fails too while its ranks are restarted, or seem stuck.
+bool service_is_healthy(const Service *service, Error *err);
+
+// As service_is_serving, for a request that has been accepted: it may go on while the server
+// drains.
 bool service_is_working(const Service *service, Error *err);
 
 // Accepts a request, by starting its job on the pool. Its `done` must ask service_is_working first,

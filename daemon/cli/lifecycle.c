@@ -29,6 +29,9 @@ void print_lifecycle(const Rouse__Lifecycle *lifecycle) {
     printf("\nKV cache  %s\n", residence_text(lifecycle->kv_cache));
     if (lifecycle->has_trainer)
         puts("trainer   joined over NCCL");
+    if (lifecycle->restarts > 0)
+        printf("restarts  %llu%s\n", (unsigned long long)lifecycle->restarts,
+               lifecycle->restarting ? ", the last still under way" : "");
 }
 
 void warn_of_missing_weights(const Rouse__Lifecycle *lifecycle) {

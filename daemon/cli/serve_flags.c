@@ -32,6 +32,8 @@ static void interpret(ServeOptions *options, const Words *words) {
                                             [LAUNCHER_NONE] = "none"};
     while (strcmp(launchers[options->group.launcher], words->launcher) != 0)
         options->group.launcher++;
+    if (options->group.max_restarts < 0)
+        options->group.max_restarts = options->group.launcher == LAUNCHER_NONE ? 0 : 10;
 }
 
 bool quantizes_cache(const ServeOptions *options) {
@@ -110,7 +112,7 @@ static void read_flags(ServeFlags *server, const Command *own, bool serves, int 
     *options = (ServeOptions){
         .config_overrides = "",
         .quantization = "",
-        .group = {.ranks = 1, .endpoint = "tcp://127.0.0.1:*", .timeout = 300},
+        .group = {.ranks = 1, .endpoint = "tcp://127.0.0.1:*", .timeout = 300, .max_restarts = -1},
         .device = "auto",
         .dtype = "auto",
         .kv_cache_dtype = "auto",
@@ -158,6 +160,8 @@ static void read_flags(ServeFlags *server, const Command *own, bool serves, int 
          "where ranks connect (a free port on loopback)"},
         {"rank-timeout", FLAG_NUMBER, &options->group.timeout, "SECONDS",
          "for how long the ranks may leave an order unanswered (300)", 0.1, 1e7},
+        {"max-restarts", FLAG_INT, &options->group.max_restarts, "N",
+         "how often failed ranks are started again (10; 0 with --launcher none)", 0, 1e9},
         {"device", FLAG_CHOICE, &options->device, "auto|cuda|cpu",
          "auto takes GPUs if there are any"},
         {"dtype", FLAG_CHOICE, &options->dtype, "auto|bfloat16|float16|float32|half|float",

@@ -270,6 +270,21 @@ void engine_drop_cache(Engine *engine) {
     engine_forget_prefixes(engine);
 }
 
+void engine_abandon_steps(Engine *engine) {
+    scheduler_requeue_all(&engine->scheduler);
+    for (; steps_in_flight(engine) > 0; engine->steps_returned++) {
+        const Plan *plan = plan_after(engine, engine->steps_returned);
+        for (size_t i = 0; i < plan->spans.count; i++) {
+            const PlannedSpan *span = &plan->spans.items[i];
+            Request *request = span->sequence->request;
+            request->scores_planned -= span->scores;
+            scheduler_lost(&engine->scheduler, span->sequence);
+            free_if_unused(engine, request);
+        }
+    }
+    engine_forget_prefixes(engine);
+}
+
 EngineStats engine_stats(const Engine *engine) {
     const Scheduler *scheduler = &engine->scheduler;
     return (EngineStats){

@@ -156,4 +156,8 @@ void engine_forget_prefixes(Engine *engine);
 // The same, and running sequences will compute their KV again. No step may be in flight.
 void engine_drop_cache(Engine *engine);
 
+// The ranks are lost, with their cache and the steps in flight. Every sequence will go on from the
+// tokens that it has so far.
+void engine_abandon_steps(Engine *engine);
+
 EngineStats engine_stats(const Engine *engine);

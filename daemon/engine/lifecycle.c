@@ -3,7 +3,8 @@
 #include "common/wire.h"
 
 static bool is_held(const Lifecycle *self) {
-    return self->paused || !residence_is_awake(self->residence) || self->update == UPDATE_ACTIVE;
+    return self->paused || !residence_is_awake(self->residence) || self->update == UPDATE_ACTIVE ||
+           self->restarting;
 }
 
 bool lifecycle_runs(const Lifecycle *self) {
@@ -18,9 +19,9 @@ bool lifecycle_admits(const Lifecycle *self, Error *err) {
                     "a weight update stopped midway, and has been silent for longer than "
                     "--weight-transfer-timeout; finish it, or run `rouse reload`");
     return FAIL(err, CODE_FAILED_PRECONDITION,
-                "the weights are missing %s, after a sleep at level 2 or a broken update; send "
+                "the weights are missing %s, after a sleep at level 2%s or a broken update; send "
                 "them in a weight update, or run `rouse reload [FOLDER]`",
-                self->missing_names);
+                self->missing_names, self->restarts > 0 ? ", a restart of the ranks" : "");
 }
 
 void lifecycle_describe(Rouse__Lifecycle *out, const Lifecycle *self) {
@@ -34,5 +35,7 @@ void lifecycle_describe(Rouse__Lifecycle *out, const Lifecycle *self) {
     PROTO_SET(out, updates, self->updates);
     PROTO_SET(out, updating, self->update != UPDATE_NONE);
     PROTO_SET(out, has_trainer, self->has_trainer);
+    PROTO_SET(out, restarting, self->restarting);
+    PROTO_SET(out, restarts, self->restarts);
     out->weight_version = (char *)self->version;
 }

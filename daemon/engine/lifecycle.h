@@ -26,6 +26,8 @@ typedef struct {
     uint32_t missing;        // tensors, on the rank that lacks most
     char missing_names[400]; // "5 tensors (a, b, c, ...)"
     bool has_trainer;
+    bool restarting; // the ranks were lost, and new ones are not yet as those were
+    uint64_t restarts;
     uint64_t updates;
     char version[MAX_VERSION_BYTES + 1];
 } Lifecycle;

@@ -214,6 +214,14 @@ void scheduler_returned(Scheduler *scheduler, Sequence *sequence) {
     vacate_if_idle(scheduler, sequence);
 }
 
+void scheduler_lost(Scheduler *scheduler, Sequence *sequence) {
+    if (sequence->state == SEQUENCE_FINISHING) {
+        scheduler->finishing_count--;
+        scheduler_add(scheduler, sequence);
+    }
+    scheduler_returned(scheduler, sequence);
+}
+
 // ---- Running
 
 // A sequence with one row to go counts as decoding, wherever that row's token comes from.

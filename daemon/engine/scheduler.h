@@ -51,3 +51,6 @@ void scheduler_end(Scheduler *scheduler, Sequence *sequence);
 
 // Notes that a step with a span of this sequence has returned.
 void scheduler_returned(Scheduler *scheduler, Sequence *sequence);
+
+// Or that it never will. The sequence is not running.
+void scheduler_lost(Scheduler *scheduler, Sequence *sequence);

@@ -16,12 +16,16 @@
 // A group runs steps, or else does one chore.
 typedef enum { JOINING, LOADING, ALLOCATING, RUNNING, AT_CHORE, FAILED, STOPPING, STOPPED } Phase;
 
+enum { PINGS_IN_A_TIMEOUT = 4 };
+
 typedef struct {
     int index;
-    Peer *peer; // NULL before its hello, and once it is gone
-    Worker__Report *hello, *loaded, *done;
+    Worker__Report *hello, *loaded; // these outlive a launch
+    Peer *peer;                     // NULL before its hello, and once it is gone
+    Worker__Report *done;
     size_t done_bytes, total_bytes;
-    bool ready;
+    bool has_joined, has_loaded, ready;
+    int pings;             // that it has not answered
     uint64_t acknowledged; // the last step
     uint64_t checksums[GROUP_MAX_STEPS];
 } Rank;
@@ -29,7 +33,9 @@ typedef struct {
 struct Group {
     GroupOptions options;
     GroupEvents events;
-    Router *router;
+    struct event_base *loop;
+    Router *router; // NULL from when the group is abandoned until it is launched again
+    char *endpoint; // owned; the router's last
     Phase phase;
     Rank *ranks;
     Child child; // pid 0 when there is none
@@ -38,9 +44,10 @@ struct Group {
     Progress progress;
     uint64_t sent, completed;                 // steps
     Worker__Report *results[GROUP_MAX_STEPS]; // rank 0's, until the others have answered too
-    struct event *silence, *child_exit, *escalate;
+    struct event *silence, *child_exit, *escalate, *ping, *hang_up;
     double silence_due;
     bool lost_a_rank, orderly; // the second: it was stopped with nothing wrong
+    bool was_killed;
 };
 
 static void fail(Group *group, const Error *cause) {
@@ -59,9 +66,9 @@ static void fail_rank(Group *group, const Rank *rank, Error *cause) {
 static bool owes_answer(const Group *group, const Rank *rank) {
     switch (group->phase) {
     case JOINING:
-        return !rank->hello;
+        return !rank->has_joined;
     case LOADING:
-        return !rank->loaded;
+        return !rank->has_loaded;
     case ALLOCATING:
         return !rank->ready;
     case RUNNING:
@@ -80,9 +87,10 @@ static const Rank *first_debtor(const Group *group) {
     return NULL;
 }
 
-// Ranks that the user starts may take as long as they like to come.
+// Ranks that the user starts may take as long as they like to come, the first time.
 static void restart_silence(Group *group) {
-    if (first_debtor(group) && (group->phase != JOINING || group->child.pid)) {
+    if (first_debtor(group) &&
+        (group->phase != JOINING || group->child.pid || group->ranks[0].loaded)) {
         const struct timeval timeout = timeval_of(group->options.timeout);
         evtimer_add(group->silence, &timeout);
         group->silence_due = clock_seconds() + group->options.timeout;
@@ -125,6 +133,35 @@ static void broadcast(Group *group, const Worker__Order *order) {
             router_send(group->router, group->ranks[i].peer, &order->base, NULL);
 }
 
+// Idle ranks owe nothing, so a frozen one would go unnoticed until the next request. Pings are
+// counted and not timed, so a suspended job loses no more than one.
+static void on_ping(evutil_socket_t descriptor, short what, void *context) {
+    (void)descriptor, (void)what;
+    Group *group = context;
+    if (group->phase != RUNNING || first_debtor(group))
+        return;
+    for (Rank *rank = group->ranks; rank < group->ranks + group->options.ranks; rank++) {
+        if (rank->pings++ < PINGS_IN_A_TIMEOUT)
+            continue;
+        Error cause;
+        error_set(&cause, CODE_DEADLINE_EXCEEDED, "it has not answered for %g s (--rank-timeout)",
+                  group->options.timeout);
+        fail_rank(group, rank, &cause);
+        return;
+    }
+    Worker__Ping ping = WORKER__PING__INIT;
+    broadcast(group, ORDER(PING, ping, &ping));
+}
+
+bool group_is_responsive(const Group *group, Error *err) {
+    const double half = group->options.timeout / 2;
+    const Rank *late = group->silence_due - clock_seconds() < half ? first_debtor(group) : NULL;
+    for (int i = 0; !late && i < group->options.ranks; i++)
+        late = group->ranks[i].pings > PINGS_IN_A_TIMEOUT / 2 ? &group->ranks[i] : NULL;
+    return !late ||
+           FAIL(err, CODE_UNAVAILABLE, "rank %d has not answered for over %g s", late->index, half);
+}
+
 static void dismiss(Group *group, Peer *peer, const char *refusal) {
     Worker__Exit exit = WORKER__EXIT__INIT;
     exit.refusal = (char *)refusal;
@@ -149,7 +186,7 @@ static bool may_join(const Group *group, const Worker__Hello *hello, Error *err)
         return FAIL(err, CODE_FAILED_PRECONDITION,
                     "its MPI job has %u ranks, but --tensor-parallel-size is %u", hello->ranks,
                     ranks);
-    if (group->ranks[hello->rank].hello)
+    if (group->ranks[hello->rank].has_joined)
         return FAIL(err, CODE_ALREADY_EXISTS, "the group has a rank %u already", hello->rank);
     return true;
 }
@@ -170,6 +207,8 @@ static void on_hello(Group *group, Peer *peer, Worker__Report **report) {
     }
     Rank *rank = &group->ranks[hello->rank];
     rank->peer = peer;
+    rank->has_joined = true;
+    wire_free(rank->hello);
     rank->hello = *report;
     *report = NULL;
     peer_set_data(peer, rank);
@@ -208,6 +247,7 @@ static bool complete_steps(Group *group, Error *err) {
 static bool on_report(Group *group, Rank *rank, Worker__Report **owned, Error *err) {
     Worker__Report *report = *owned;
     const Worker__Report__KindCase kind = report->kind_case;
+    rank->pings = 0;
     if (kind == WORKER__REPORT__KIND_RESULT && group->phase == RUNNING &&
         report->result->id == rank->acknowledged + 1 && report->result->id <= group->sent) {
         const uint64_t place = ++rank->acknowledged % GROUP_MAX_STEPS;
@@ -221,7 +261,10 @@ static bool on_report(Group *group, Rank *rank, Worker__Report **owned, Error *e
     } else if (kind == WORKER__REPORT__KIND_PROGRESS) { // in a chore, only a sign of life
         if (group->phase == LOADING)
             on_progress(group, rank, report->progress);
-    } else if (kind == WORKER__REPORT__KIND_LOADED && group->phase == LOADING && !rank->loaded) {
+    } else if (kind == WORKER__REPORT__KIND_LOADED && group->phase == LOADING &&
+               !rank->has_loaded) {
+        rank->has_loaded = true;
+        wire_free(rank->loaded);
         rank->loaded = report;
         *owned = NULL;
         if (!first_debtor(group)) {
@@ -276,7 +319,7 @@ static void stop_if_all_gone(Group *group) {
     bool left = group->child.pid != 0;
     for (int i = 0; i < group->options.ranks; i++)
         left |= group->ranks[i].peer != NULL;
-    if (group->phase == STOPPING && !left)
+    if (group->phase == STOPPING && !left && !evtimer_pending(group->hang_up, NULL))
         finish_stopping(group);
 }
 
@@ -306,6 +349,8 @@ static void on_child_exit(evutil_socket_t signal_number, short what, void *conte
         error_set(&cause, CODE_UNAVAILABLE, "lost %s: %s ended with status %d", who,
                   group->child.program, WEXITSTATUS(status));
     group->child.pid = 0;
+    group->was_killed = group->child.is_launcher && group->signals_sent == 0 &&
+                        WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
     if (group->phase == STOPPING && group->signals_sent == 0 && group->orderly && status != 0)
         log_warning("%s", cause.message);
     fail(group, &cause);
@@ -317,6 +362,7 @@ static void on_escalate(evutil_socket_t descriptor, short what, void *context) {
     (void)descriptor, (void)what;
     Group *group = context;
     if (!group->child.pid || group->signals_sent == 2) {
+        group->child.pid = 0;
         finish_stopping(group);
         return;
     }
@@ -324,19 +370,58 @@ static void on_escalate(evutil_socket_t descriptor, short what, void *context) {
     event_add(group->escalate, &(struct timeval){3, 0});
 }
 
+// It cannot be done from within one of the router's events.
+static void on_hang_up(evutil_socket_t descriptor, short what, void *context) {
+    (void)descriptor, (void)what;
+    Group *group = context;
+    router_close(group->router, 0);
+    group->router = NULL;
+    for (int i = 0; i < group->options.ranks; i++)
+        group->ranks[i].peer = NULL;
+    stop_if_all_gone(group);
+}
+
+static bool listen_for_ranks(Group *group, const char *endpoint, Error *err) {
+    group->router =
+        router_bind(group->loop, endpoint, GIB, (RouterEvents){on_message, on_gone, group}, err);
+    if (!group->router)
+        return false;
+    free(group->endpoint);
+    group->endpoint = xstrdup(router_endpoint(group->router));
+    return true;
+}
+
+static void forget_launch(Group *group) {
+    for (Rank *rank = group->ranks; rank < group->ranks + group->options.ranks; rank++) {
+        wire_free(rank->done);
+        *rank = (Rank){rank->index, rank->hello, rank->loaded, .acknowledged = group->sent};
+    }
+    for (int i = 0; i < GROUP_MAX_STEPS; i++) {
+        wire_free(group->results[i]);
+        group->results[i] = NULL;
+    }
+    group->phase = JOINING;
+    group->completed = group->sent;
+    group->setup = NULL;
+    group->signals_sent = 0;
+    group->lost_a_rank = false;
+}
+
 Group *group_new(struct event_base *loop, const GroupOptions *options, GroupEvents events,
                  Error *err) {
     Group *group = NEW(Group);
-    *group = (Group){*options, events, .ranks = NEW_ARRAY(Rank, options->ranks)};
+    *group = (Group){*options, events, loop, .ranks = NEW_ARRAY(Rank, options->ranks)};
     for (int i = 0; i < options->ranks; i++)
         group->ranks[i].index = i;
     group->silence = evtimer_new(loop, on_silence, group);
     group->escalate = evtimer_new(loop, on_escalate, group);
     group->child_exit = evsignal_new(loop, SIGCHLD, on_child_exit, group);
     evsignal_add(group->child_exit, NULL);
-    group->router =
-        router_bind(loop, options->endpoint, GIB, (RouterEvents){on_message, on_gone, group}, err);
-    if (group->router)
+    group->hang_up = evtimer_new(loop, on_hang_up, group);
+    group->ping = event_new(loop, -1, EV_PERSIST, on_ping, group);
+    const struct timeval interval = timeval_of(options->timeout / PINGS_IN_A_TIMEOUT);
+    event_add(group->ping, &interval);
+    if (listen_for_ranks(group, options->endpoint, err))
         return group;
     group_free(group);
     return NULL;
@@ -349,19 +434,27 @@ void group_free(Group *group) {
     event_free(group->silence);
     event_free(group->escalate);
     event_free(group->child_exit);
+    event_free(group->hang_up);
+    event_free(group->ping);
+    forget_launch(group);
     for (int i = 0; i < group->options.ranks; i++) {
         wire_free(group->ranks[i].hello);
         wire_free(group->ranks[i].loaded);
-        wire_free(group->ranks[i].done);
     }
-    for (int i = 0; i < GROUP_MAX_STEPS; i++)
-        wire_free(group->results[i]);
+    free(group->endpoint);
     free(group->ranks);
     free(group);
 }
 
 bool group_launch(Group *group, Error *err) {
     const GroupOptions *options = &group->options;
+    // The user's ranks know one endpoint. Ours get a new one if they can, which no straggler knows.
+    const char *endpoint = options->launcher == LAUNCHER_NONE ? group->endpoint : options->endpoint;
+    if (!group->router) {
+        forget_launch(group);
+        if (!listen_for_ranks(group, endpoint, err))
+            return false;
+    }
     if (options->launcher == LAUNCHER_NONE) {
         log_info("waiting for the ranks: mpirun -n %d rouse-worker --coordinator %s",
                  options->ranks, group_endpoint(group));
@@ -420,6 +513,8 @@ bool group_check_fingerprint(int rank, uint64_t its_own, uint64_t first, Error *
 }
 
 void group_stop(Group *group) {
+    if (group->phase == STOPPED) // it was abandoned
+        finish_stopping(group);
     if (group->phase >= STOPPING)
         return;
     // Ranks that are loading, or wait for a dead one, would not read the order for a long time.
@@ -436,8 +531,22 @@ void group_stop(Group *group) {
     stop_if_all_gone(group);
 }
 
+void group_abandon(Group *group) {
+    group->phase = STOPPING;
+    evtimer_del(group->silence);
+    evtimer_add(group->hang_up, &(struct timeval){0});
+    // A launcher ends by itself when its ranks do. A lone rank may be frozen.
+    if (group->child.pid && !group->child.is_launcher)
+        kill(group->child.pid, SIGKILL);
+    event_add(group->escalate, &(struct timeval){3, 0});
+}
+
+bool group_was_killed(const Group *group) {
+    return group->was_killed;
+}
+
 const char *group_endpoint(const Group *group) {
-    return router_endpoint(group->router);
+    return group->endpoint;
 }
 
 const Worker__Hello *group_hello(const Group *group, int rank) {

@@ -1,5 +1,6 @@
 // The ranks as one thing: it starts them, gives all of them the same orders, and answers when all
-// of them have. A rank that fails, leaves, falls silent or disagrees fails the whole group.
+// of them have. A rank that fails, leaves, falls silent or disagrees fails the whole group,
+// which can then be started again.
 #pragma once
 
 #include <event2/event.h>
@@ -22,7 +23,8 @@ typedef struct {
     Launcher launcher;
     int ranks;
     const char *endpoint;
-    double timeout; // seconds for which ranks that owe an answer may all be silent
+    double timeout;   // seconds for which ranks that owe an answer may all be silent
+    int max_restarts; // for its owner to keep to
 } GroupOptions;
 
 typedef struct {
@@ -30,7 +32,7 @@ typedef struct {
     void (*ready)(void *context);
     void (*result)(void *context, const Worker__StepResult *result); // in the order of the steps
     void (*done)(void *context);                       // with a chore, whether it went well or not
-    void (*failed)(void *context, const Error *cause); // once at most; now call group_stop
+    void (*failed)(void *context, const Error *cause); // once a launch; now stop or abandon it
     void (*stopped)(void *context);                    // no rank is left
     void *context;
 } GroupEvents;
@@ -40,6 +42,7 @@ Group *group_new(struct event_base *loop, const GroupOptions *options, GroupEven
                  Error *err);
 void group_free(Group *group);
 
+// Again, once an abandoned group has stopped. Its steps in flight are forgotten.
 bool group_launch(Group *group, Error *err);
 
 // Sent once all ranks are there, so `setup` is borrowed until the group has loaded.
@@ -59,8 +62,17 @@ bool group_check_fingerprint(int rank, uint64_t its_own, uint64_t first, Error *
 // Dismisses the ranks, and kills them if they do not go. It may be called at any time, and again.
 void group_stop(Group *group);
 
+// Ends a group that has failed, in haste: the ranks exit when they lose their connection.
+void group_abandon(Group *group);
+
+// Whether someone killed the launcher itself, and so wants the job to end.
+bool group_was_killed(const Group *group);
+
+// Fails if the ranks have owed an answer for half of their timeout.
+bool group_is_responsive(const Group *group, Error *err);
+
 const char *group_endpoint(const Group *group);
 
-// What a rank has said about itself, or NULL until it has.
+// What a rank has said about itself, or NULL until it has. In a restart it may be its forerunner's.
 const Worker__Hello *group_hello(const Group *group, int rank);
 const Worker__Loaded *group_loaded(const Group *group, int rank);

@@ -105,8 +105,12 @@ bool launch_ranks(Child *child, Launcher launcher, int ranks, const char *coordi
         ADD_WORDS(&words, "mpirun", "-n", count, "--oversubscribe", "--bind-to", "none", "--quiet");
         if (geteuid() == 0)
             ADD_WORDS(&words, "--allow-run-as-root");
+#if OPEN_MPI_MAJOR < 5 // which would wait a second before each signal that ends a failed job
+        ADD_WORDS(&words, "--mca", "odls_base_sigkill_timeout", "0");
+#endif
         keep_mpi_local(&words);
     }
+    child->is_launcher = !direct;
     child->program = direct ? "rouse-worker" : words.items[0];
     ADD_WORDS(&words, worker, "--coordinator", coordinator, direct ? "--single" : NULL, NULL);
 

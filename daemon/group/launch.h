@@ -15,6 +15,7 @@ typedef enum {
 typedef struct {
     pid_t pid;
     const char *program; // for messages
+    bool is_launcher;    // and not the only rank
 } Child;
 
 // The worker of this very build: beside this program once installed, and in a folder next door in

@@ -342,8 +342,8 @@ def test_a_stop_lets_a_slow_reader_have_all_of_its_reply(folder):
         assert server.wait() == 0
 
 
-def test_a_dead_rank_is_an_error_for_every_client(folder):
-    with Server(folder) as server:
+def test_without_restarts_a_dead_rank_is_an_error_for_every_client(folder):
+    with Server(folder, "--max-restarts=0") as server:
         web = Web(server)
         with start(web, ENDLESS) as plain, start(web, ENDLESS | {"stream": True}) as stream:
             wait_until(lambda: web.metric("num_requests_running") == 2)

@@ -31,8 +31,11 @@ def start_endless(client):
 
 @pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])
 @pytest.mark.parametrize(("ranks", "victim"), [(1, 0), (3, 0), (3, 2)])
-def test_a_dead_rank_ends_the_server(tiny, ranks, victim, busy):
-    with Server(tiny, "-tp", ranks, *LONG_CONTEXT) as server, Client(server) as client:
+def test_without_restarts_a_dead_rank_ends_the_server(tiny, ranks, victim, busy):
+    with (
+        Server(tiny, "-tp", ranks, "--max-restarts=0", *LONG_CONTEXT) as server,
+        Client(server) as client,
+    ):
         family = descendants(server)
         call = start_endless(client) if busy else None
         os.kill(server.rank_pids()[victim], signal.SIGKILL)
@@ -44,8 +47,11 @@ def test_a_dead_rank_ends_the_server(tiny, ranks, victim, busy):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_frozen_rank_ends_the_server(tiny, ranks):
-    with Server(tiny, "-tp", ranks, "--rank-timeout=3") as server, Client(server) as client:
+def test_without_restarts_a_frozen_rank_ends_the_server(tiny, ranks):
+    with (
+        Server(tiny, "-tp", ranks, "--rank-timeout=3", "--max-restarts=0") as server,
+        Client(server) as client,
+    ):
         family = descendants(server)
         victim = psutil.Process(server.rank_pids()[-1])
         victim.suspend()

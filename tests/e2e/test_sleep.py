@@ -292,8 +292,8 @@ def test_a_sleeping_server_stops_at_once(tiny):
         assert server.wait() == 0
 
 
-def test_a_rank_that_dies_in_a_command_fails_it_and_the_server(tiny):
-    with Server(tiny, *FLAGS) as server, Client(server) as client:
+def test_without_restarts_a_rank_that_dies_fails_its_command_and_the_server(tiny):
+    with Server(tiny, *FLAGS, "--max-restarts=0") as server, Client(server) as client:
         (rank,) = server.rank_pids()
         os.kill(rank, signal.SIGSTOP)
         calls = [client.start_command(name) for name in ("Sleep", "Wake")]

@@ -204,6 +204,7 @@ static bool begin_tensor(Loader *loader, Arrival *arrival, Error *err) {
     // A valid entry's padding is zero already.
     const bool fresh = !entry->valid;
     loader->touched = true;
+    loader->touched_scales |= entry->kind == CLASS_SCALE && entry->slice.form != VECTOR_SCALES;
     registry_set_valid(registry, entry, false);
     return !fresh ||
            registry->backend->ops->fill(registry->backend, entry->data, 0, entry->bytes, err);
@@ -364,5 +365,5 @@ void loader_close(Loader *loader, bool spoil_owed, bool spoil_written) {
         free(arrival);
         arrival = next;
     }
-    loader->touched = false;
+    loader->touched = loader->touched_scales = false;
 }

@@ -25,6 +25,7 @@ typedef struct {
     Reporter reporter;
     Arrival *arrivals; // the tensors that the open update has announced, by name
     bool touched;      // it has written a byte
+    bool touched_scales;
 } Loader;
 
 // Bytes of an expected tensor, in row-major order.

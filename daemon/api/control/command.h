@@ -15,7 +15,7 @@ struct ControlCommand {
     zmq_msg_t data;
     size_t bytes;     // of both
     CommandSink sink; // all NULL once cancelled
-    Stage *next;
+    Stage *first, *next;
     Awaiting awaiting;
     bool committed; // cancelling no longer stops it
     Error fault;    // the first; CODE_OK until then
@@ -43,12 +43,22 @@ typedef struct {
     bool detached;         // requests without an id belong to it
     bool open_ended;       // only its finish tells that nothing more was to come
     bool touched;          // some rank has written a byte
+    bool from_folder;      // all of it has come from Origin.folder
     ControlCommand *lease; // its BeginUpdate, while that call is open
 
     // Once it has ended:
     Error outcome;
     uint32_t written, kept;
 } Update;
+
+// Where new ranks could get the weights that are being served.
+typedef struct {
+    bool is_lost;         // nowhere: a trainer sent them, or some are missing
+    char *folder;         // owned; NULL for the start's
+    uint64_t fingerprint; // that the folder had
+    bool scales_replaced; // the start's are out of date
+    uint64_t first_fingerprint;
+} Origin;
 
 struct Control {
     const ServeOptions *options;
@@ -59,6 +69,7 @@ struct Control {
     ControlCommand *queue; // its first is the one that runs
     size_t queued, queued_bytes;
     Tally tally;
+    Origin origin;
     Error ruin; // set by a stage that finds no way on
 
     Update update;
@@ -92,6 +103,13 @@ void command_step_aside(ControlCommand *self);
 
 // Queues a command of the server's own.
 ControlCommand *control_add_own(Control *control, Stage *first);
+
+// Queues one before all others.
+ControlCommand *control_add_urgent(Control *control, Stage *first);
+
+// Orders a check of a folder, or else its load. NULL stands for the weights of the start.
+void command_order_folder(ControlCommand *self, const char *named, bool load, Stage *next);
+void command_order_residence(ControlCommand *self, Residence residence, Stage *next);
 
 // The first stages.
 

@@ -43,3 +43,10 @@ bool control_is_busy(const Control *control);
 bool control_chore_done(Control *control, Error *err);
 
 void control_fail_all(Control *control, const Error *cause);
+
+// The ranks are lost. The open update is broken off, and the command that was running will start
+// again. Until control_restore has brought new ranks to where those were, everything waits.
+void control_lose_ranks(Control *control, const Error *cause);
+
+// The ranks have started, the first time or again, from a checkpoint with this fingerprint.
+void control_restore(Control *control, uint64_t fingerprint);

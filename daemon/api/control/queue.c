@@ -45,6 +45,7 @@ void control_free(Control *control) {
     event_free(control->silence);
     control_forget_trainer(control);
     free(control->sticky_folder);
+    free(control->origin.folder);
     free(control);
 }
 
@@ -59,7 +60,7 @@ static void set_gate(Control *control) {
 
 static ControlCommand *enqueue(Control *control, Stage *first, size_t bytes) {
     ControlCommand *self = NEW(ControlCommand);
-    *self = (ControlCommand){control, .bytes = bytes, .next = first,
+    *self = (ControlCommand){control, .bytes = bytes, .first = first, .next = first,
                              .reply = ROUSE__CONTROL_REPLY__INIT};
     zmq_msg_init(&self->data);
     DL_APPEND2(control->queue, self, prev_queued, next_queued);
@@ -82,6 +83,14 @@ static void dequeue(ControlCommand *self) {
 
 ControlCommand *control_add_own(Control *control, Stage *first) {
     return enqueue(control, first, 0);
+}
+
+ControlCommand *control_add_urgent(Control *control, Stage *first) {
+    ControlCommand *self = enqueue(control, first, 0);
+    DL_DELETE2(control->queue, self, prev_queued, next_queued);
+    DL_PREPEND2(control->queue, self, prev_queued, next_queued);
+    set_gate(control);
+    return self;
 }
 
 static bool is_receive(const ProtobufCMessage *request) {
@@ -248,6 +257,10 @@ bool control_chore_done(Control *control, Error *err) {
     ControlCommand *command = control->queue;
     take_tally(control);
     control->update.touched |= control->tally.touched;
+    if (!control->lifecycle.restarting) {
+        control->origin.is_lost |= control->tally.touched || control->lifecycle.missing > 0;
+        control->origin.scales_replaced |= group_done(control->group, 0)->touched_scales;
+    }
     if (!command_failed(command))
         command->fault = control->tally.fault;
     command->awaiting = AWAITS_HALT;

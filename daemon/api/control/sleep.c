@@ -21,8 +21,10 @@ static void pause_now(ControlCommand *self, Rouse__PauseMode mode, bool clear_ca
     // Requests that came during a pause wait for its end, however often it is repeated.
     const AbortChoice choice = {.begun_only = control->lifecycle.paused};
     PROTO_SET(&self->reply, aborted,
-              mode == ROUSE__PAUSE_MODE__PAUSE_ABORT ? generator_abort(control->generator, choice)
-                                                     : 0);
+              self->reply.aborted + // before a restart of the ranks
+                  (mode == ROUSE__PAUSE_MODE__PAUSE_ABORT
+                       ? generator_abort(control->generator, choice)
+                       : 0));
     control->lifecycle.paused = self->committed = true;
     if (clear_cache)
         engine_drop_cache(control->generator->engine);
@@ -79,7 +81,7 @@ void command_end_with_memory(ControlCommand *self) {
 
 // Moving memory.
 
-static void order_residence(ControlCommand *self, Residence residence, Stage *next) {
+void command_order_residence(ControlCommand *self, Residence residence, Stage *next) {
     Worker__Reside reside = WORKER__RESIDE__INIT;
     reside.weights_level = residence.weights_level;
     reside.cache_asleep = residence.cache_asleep;
@@ -100,7 +102,7 @@ static void rolled_back(ControlCommand *self) {
 static void moved(ControlCommand *self) {
     Lifecycle *lifecycle = &self->control->lifecycle;
     if (command_failed(self)) { // those ranks that did it undo it
-        order_residence(self, lifecycle->residence, rolled_back);
+        command_order_residence(self, lifecycle->residence, rolled_back);
         return;
     }
     const Residence was = lifecycle->residence, now = lifecycle->residence = self->target;
@@ -119,7 +121,7 @@ static void fall_asleep(ControlCommand *self) {
     const Rouse__SleepRequest *request = self->request;
     pause_now(self, request->mode, request->level > 0);
     if (request->level > 0)
-        order_residence(self, self->target, moved);
+        command_order_residence(self, self->target, moved);
     else
         command_end(self);
 }
@@ -161,5 +163,5 @@ void start_wake(ControlCommand *self) {
             return;
         }
     }
-    order_residence(self, self->target, moved);
+    command_order_residence(self, self->target, moved);
 }

@@ -35,6 +35,32 @@ static void count_version(Lifecycle *lifecycle, const char *name) {
                  lifecycle->updates);
 }
 
+static void retire(Control *control) {
+    Update *update = &control->update;
+    ControlCommand *lease = update->lease;
+    update->lease = NULL;
+    if (update->detached) {
+        control->awaits_finish = update->outcome.code != CODE_OK;
+        control->last_detached = *update;
+    }
+    control->last_update = *update;
+    *update = (Update){0};
+    control->lifecycle.update = UPDATE_NONE;
+    if (lease) {
+        lease->fault = control->last_update.outcome;
+        command_end(lease);
+    }
+}
+
+void update_abandon(Control *control, const Error *cause) {
+    if (control->update.id == 0)
+        return;
+    evtimer_del(control->silence);
+    error_set(&control->update.outcome, CODE_ABORTED, "the ranks were restarted: %s",
+              cause->message);
+    retire(control);
+}
+
 // The ranks have closed the update. Its outcome is still OK if nothing spoke against it before.
 static void closed(ControlCommand *self) {
     Control *control = self->control;
@@ -51,6 +77,7 @@ static void closed(ControlCommand *self) {
         engine_forget_prefixes(control->generator->engine);
     if (complete) {
         update->outcome.code = CODE_OK;
+        control->origin.is_lost &= !update->from_folder;
         update->written = tally->written;
         update->kept = tally->tensors - MIN(tally->tensors, tally->written + lifecycle->missing);
         count_version(lifecycle, self->update_id == update->id ? self->version : NULL);
@@ -62,19 +89,7 @@ static void closed(ControlCommand *self) {
                     update->outcome.message);
     }
 
-    ControlCommand *lease = update->lease;
-    update->lease = NULL;
-    if (update->detached) {
-        control->awaits_finish = !complete;
-        control->last_detached = *update;
-    }
-    control->last_update = *update;
-    *update = (Update){0};
-    lifecycle->update = UPDATE_NONE;
-    if (lease) {
-        lease->fault = control->last_update.outcome;
-        command_end(lease);
-    }
+    retire(control);
     self->afterwards(self);
 }
 

@@ -29,5 +29,8 @@ void update_finish(ControlCommand *self);
 // Ends the command with the outcome of an update that has ended.
 void update_report(ControlCommand *self, const Update *update);
 
+// Breaks off the open update, if there is one, of ranks that are lost.
+void update_abandon(Control *control, const Error *cause);
+
 void update_lost_lease(Control *control);
 void update_on_silence(evutil_socket_t unused, short what, void *context);

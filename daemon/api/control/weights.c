@@ -6,12 +6,13 @@
 
 // Reload.
 
-// Orders a check of the request's folder, or else its load.
-static void order_folder(ControlCommand *self, bool load, Stage *next) {
+static const char *folder_of(const ControlCommand *self) {
     const Rouse__ReloadRequest *request = self->request;
+    return request->folder || !request->sticky ? request->folder : self->control->sticky_folder;
+}
+
+void command_order_folder(ControlCommand *self, const char *named, bool load, Stage *next) {
     const Control *control = self->control;
-    const char *named =
-        request->folder || !request->sticky ? request->folder : control->sticky_folder;
     const char *folder = named ? named : hub_folder(control->generator->model->files);
     // Ranks that a launcher started may have another working directory.
     char *here = folder[0] != '/' ? getcwd(NULL, 0) : NULL;
@@ -31,13 +32,20 @@ static void folder_loaded(ControlCommand *self) {
         free(self->control->sticky_folder);
         self->control->sticky_folder = xstrdup(request->folder);
     }
+    Origin *origin = &self->control->origin;
+    if (!command_failed(self)) {
+        free(origin->folder);
+        origin->folder = folder_of(self) ? xstrdup(folder_of(self)) : NULL;
+        origin->fingerprint = group_done(self->control->group, 0)->fingerprint;
+        self->control->update.from_folder = true;
+    }
     update_finish(self);
 }
 
 static void load_folder(ControlCommand *self) {
     // A rank that fails to open the folder owes nothing, so a failure cannot go by what is owed.
     self->control->update.open_ended = true;
-    order_folder(self, true, folder_loaded);
+    command_order_folder(self, folder_of(self), true, folder_loaded);
 }
 
 static void folder_checked(ControlCommand *self) {
@@ -52,7 +60,7 @@ void start_reload(ControlCommand *self) {
     if (request->folder && !*request->folder)
         COMMAND_FAIL(self, CODE_INVALID_ARGUMENT, "the folder's name is empty");
     else if (update_take_version(self, request->weight_version) && update_check_awake(self))
-        order_folder(self, false, folder_checked);
+        command_order_folder(self, folder_of(self), false, folder_checked);
     else
         command_end(self);
 }
@@ -142,7 +150,8 @@ void start_name_weights(ControlCommand *self) {
 
 static void discard(ControlCommand *self) {
     self->committed = true;
-    command_order(self, ORDER(DISCARD, discard, self->request), command_end);
+    Worker__Discard order = WORKER__DISCARD__INIT;
+    command_order(self, ORDER(DISCARD, discard, &order), command_end);
 }
 
 void start_discard_weights(ControlCommand *self) {

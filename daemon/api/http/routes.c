@@ -19,12 +19,22 @@ void reply_with(Exchange *exchange, json_t *value) {
     json_decref(value);
 }
 
-static void health(Exchange *exchange, void *service) {
-    Error err;
-    if (service_is_serving(service, &err))
+static void answer_probe(Exchange *exchange, bool is_well, const Error *err) {
+    if (is_well)
         exchange_reply(exchange, "text/plain", &(Text){0});
     else
-        exchange_fail(exchange, &err);
+        exchange_fail(exchange, err);
+}
+
+static void health(Exchange *exchange, void *service) {
+    Error err;
+    answer_probe(exchange, service_is_healthy(service, &err), &err);
+}
+
+// Whoever kills a server that fails this should not kill one that is mending itself.
+static void liveness(Exchange *exchange, void *service) {
+    Error err;
+    answer_probe(exchange, service_is_serving(service, &err), &err);
 }
 
 static void version(Exchange *exchange, void *service) {
@@ -105,7 +115,7 @@ const Route http_routes[] = {
     {EVHTTP_REQ_GET, "/tokenizer_info", tokenizer_info},
     {EVHTTP_REQ_GET, "/health", health},
     {EVHTTP_REQ_GET, "/ping", health},
-    {EVHTTP_REQ_GET, "/liveness", health},
+    {EVHTTP_REQ_GET, "/liveness", liveness},
     {EVHTTP_REQ_GET, "/version", version},
     {EVHTTP_REQ_GET, "/server_info", server_info},
     {EVHTTP_REQ_GET, "/metrics", metrics},
