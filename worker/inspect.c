@@ -5,9 +5,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "common/capacity.h"
 #include "common/log.h"
 #include "common/wire.h"
 #include "worker/blueprint.h"
+#include "worker/layers/kv_cache.h"
 #include "worker/weights/folder.h"
 
 // An imagined GPU has the CPU's layouts, whose sizes are nearly the same.
@@ -46,11 +48,28 @@ static bool has_weights(const Worker__Inspection *order) {
     return some;
 }
 
+static void print_layers(const ModelConfig *config) {
+    const MixtureConfig *mixture = &config->mixture;
+    if (mixture->layers == 0 && config->recurrence.layers == 0)
+        return;
+    int attending = 0, dense = 0;
+    for (int i = 0; i < config->layers; i++) {
+        attending += config->kinds[i].mixer == MIXER_ATTENTION;
+        dense += config->kinds[i].feed == FEED_MLP;
+    }
+    printf("layers    %d with attention, %d recurrent; %d with an MLP, %d with experts\n",
+           attending, config->recurrence.layers, dense, mixture->layers);
+    if (mixture->layers > 0)
+        printf("experts   %d of %d for each token, %d wide%s\n", mixture->per_token,
+               mixture->experts, mixture->width, mixture->shared_width ? ", and a shared one" : "");
+}
+
 static void print_model(const Blueprint *plan, WeightsAtHand weights) {
     const ModelConfig *config = &plan->config;
     printf("family    %s: %d layers of width %d, %d heads and %d KV heads of %d, %d token ids\n",
            family_name(config->family), config->layers, config->hidden, config->heads,
            config->kv_heads, config->head_size, config->vocab);
+    print_layers(config);
     if (config->quantization.method != METHOD_NONE)
         printf("method    %s\n", quant_method_name(config->quantization.method));
     char *formats = blueprint_formats(plan, "\n          ", true);
@@ -64,8 +83,7 @@ static void ignore_progress(void *context, size_t done, size_t total) {
     (void)context, (void)done, (void)total;
 }
 
-// Lowers `blocks` to what this rank has room for.
-static bool plan_rank(size_t *blocks, Blueprint *plan, const Device *device, Budget *budget,
+static bool plan_rank(RankRoom *room, Blueprint *plan, const Device *device, Budget *budget,
                       const Worker__Inspection *order, WeightsAtHand weights, Error *err) {
     const Worker__Setup *setup = order->setup;
     const int rank = device->channel->collective.rank;
@@ -88,13 +106,25 @@ static bool plan_rank(size_t *blocks, Blueprint *plan, const Device *device, Bud
         return false;
     if (!budget_plan_cache(budget, device, setup, &plan->limits, registry, err))
         return false;
-    const size_t block = registry_block_bytes(registry);
-    const size_t own = order->blocks ? order->blocks : budget->cache_bytes / block;
-    *blocks = MIN(*blocks, own);
-    return (own > 0 && own * block <= budget->spare_bytes) ||
-           FAIL(err, CODE_RESOURCE_EXHAUSTED,
-                "the KV cache must have from one block of %s to the %s that rank %d has left",
-                byte_size(block).text, byte_size(budget->spare_bytes).text, rank);
+    *room = (RankRoom){registry_block_bytes(registry), registry_record_bytes(registry),
+                       budget->cache_bytes, budget->spare_bytes};
+    return true;
+}
+
+static bool plan_cache(const CacheNeeds *needs, const char *type, Error *err) {
+    Capacity capacity;
+    if (!capacity_plan(&capacity, needs, err))
+        return false;
+    printf("KV cache  %d tokens would fit, in %s; the context is %d\n",
+           capacity.blocks * needs->block_size, type, needs->max_length);
+    if (!needs->has_state)
+        return true;
+    uint64_t bytes = 0;
+    for (int rank = 0; rank < needs->rank_count; rank++)
+        bytes += needs->ranks[rank].record_bytes;
+    printf("state     %d records of %s over all ranks, for %d sequences at once and snapshots\n",
+           capacity.records, byte_size(bytes).text, capacity.max_slots);
+    return true;
 }
 
 static bool inspect(const Worker__Inspection *order, Error *err) {
@@ -102,22 +132,36 @@ static bool inspect(const Worker__Inspection *order, Error *err) {
     const WeightsAtHand weights = setup->dummy_weights ? WEIGHTS_MADE_UP
                                   : has_weights(order) ? WEIGHTS_ON_DISK
                                                        : WEIGHTS_GUESSED;
-    size_t blocks = SIZE_MAX;
+    RankRoom *rooms = NEW_ARRAY(RankRoom, order->ranks);
+    CacheNeeds needs = {
+        .ranks = rooms,
+        .rank_count = (int)order->ranks,
+        .block_size = (int)setup->block_size,
+        .max_length = (int)setup->max_length,
+        .prefix_caching = order->prefix_caching,
+        .chosen_blocks = (int)order->blocks,
+        .chosen_records = (int)order->records,
+        .chosen_slots = (int)setup->max_slots,
+        .chosen_bytes = setup->cache_bytes,
+    };
     bool ok = true;
-    for (int rank = 0; ok && rank < (int)order->ranks; rank++) {
-        Channel channel = {.collective = {rank, (int)order->ranks}};
+    for (int rank = 0; ok && rank < needs.rank_count; rank++) {
+        Channel channel = {.collective = {rank, needs.rank_count}};
         Device device = {.channel = &channel};
         Budget budget;
         Blueprint plan = {0};
         ok = open_device(&device, &budget, order, err) &&
-             plan_rank(&blocks, &plan, &device, &budget, order, weights, err);
+             plan_rank(&rooms[rank], &plan, &device, &budget, order, weights, err);
+        if (ok && rank == needs.rank_count - 1) {
+            needs.max_slots = plan.limits.max_slots;
+            needs.has_state = plan.config.recurrence.layers > 0;
+            ok = plan_cache(&needs, kv_cache_name(&plan.limits), err);
+        }
         blueprint_clear(&plan);
         if (device.backend)
             device.backend->ops->close(device.backend);
     }
-    if (ok)
-        printf("KV cache  %zu tokens would fit; the context is %u\n", blocks * setup->block_size,
-               setup->max_length);
+    free(rooms);
     return ok;
 }
 

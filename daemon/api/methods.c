@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "common/clock.h"
-#include "daemon/api/capacity.h"
 #include "daemon/api/chat_json.h"
 #include "daemon/api/service.h"
 
@@ -203,7 +202,9 @@ static void describe_rank(Rouse__Rank *rank, const Service *service, const Worke
     rank->device = loaded->device;
     rank->description = loaded->description;
     PROTO_SET(rank, weight_bytes, loaded->weight_bytes);
-    PROTO_SET(rank, cache_bytes, capacity_bytes(&service->sizes, loaded));
+    PROTO_SET(rank, cache_bytes,
+              loaded->block_bytes * service->sizes.blocks +
+                  loaded->record_bytes * service->sizes.records);
 }
 
 static void describe_engine(Rouse__StatusReply *reply, const Service *service) {

@@ -1,8 +1,8 @@
 #include "daemon/api/service.h"
 
+#include "common/capacity.h"
 #include "common/clock.h"
 #include "common/log.h"
-#include "daemon/api/capacity.h"
 #include "daemon/api/recovery.h"
 #include "daemon/api/setup.h"
 
@@ -238,46 +238,68 @@ static void report_sizes(const Service *service) {
                     service->options->max_slots, sizes->max_slots);
 }
 
-static bool choose_sizes(Service *service, const Worker__Loaded *const *ranks, Error *err) {
+static bool divide_cache(Capacity *capacity, const Service *service, Error *err) {
     const ServeOptions *options = service->options;
-    const Worker__Loaded *first = ranks[0];
-    service->sizes = (EngineConfig){
+    const Worker__Loaded *first = group_loaded(service->group, 0);
+    RankRoom *rooms = NEW_ARRAY(RankRoom, options->group.ranks);
+    for (int rank = 0; rank < options->group.ranks; rank++) {
+        const Worker__Loaded *loaded = group_loaded(service->group, rank);
+        rooms[rank] = (RankRoom){loaded->block_bytes, loaded->record_bytes, loaded->cache_bytes,
+                                 loaded->spare_bytes};
+    }
+    const CacheNeeds needs = {
+        .ranks = rooms,
+        .rank_count = options->group.ranks,
         .block_size = options->block_size,
-        .max_slots = (int)first->max_slots,
-        .max_rows = (int)first->max_rows,
         .max_length = service->model.max_length,
-        .max_steps = options->overlap ? GROUP_MAX_STEPS : 1,
+        .max_slots = (int)first->max_slots,
+        .has_state = first->has_state,
         .prefix_caching = options->prefix_caching,
-        .snapshot_interval = options->snapshot_interval,
-        .route_bytes = sizeof(uint16_t) * first->expert_layers * first->experts_per_token,
+        .chosen_blocks = options->blocks,
+        .chosen_records = options->records,
+        .chosen_slots = options->max_slots,
+        .chosen_bytes = options->cache_bytes,
     };
+    const bool ok = capacity_plan(capacity, &needs, err);
+    free(rooms);
+    return ok;
+}
+
+static bool choose_sizes(Service *service, Error *err) {
+    const ServeOptions *options = service->options;
+    const Worker__Loaded *first = group_loaded(service->group, 0);
+    for (int rank = 1; rank < options->group.ranks; rank++)
+        if (!group_check_fingerprint(rank, group_loaded(service->group, rank)->fingerprint,
+                                     first->fingerprint, err))
+            return false;
     if (options->return_experts && first->expert_layers == 0)
         return FAIL(
             err, CODE_INVALID_ARGUMENT,
             "--enable-return-routed-experts needs a mixture of experts, and this model has none");
-    for (int rank = 1; rank < options->group.ranks; rank++)
-        if (!group_check_fingerprint(rank, ranks[rank]->fingerprint, first->fingerprint, err))
-            return false;
-    return capacity_plan(&service->sizes, options, ranks, err);
-}
-
-static bool plan_sizes(Service *service, Error *err) {
-    const int count = service->options->group.ranks;
-    const Worker__Loaded **ranks = NEW_ARRAY(const Worker__Loaded *, count);
-    for (int rank = 0; rank < count; rank++)
-        ranks[rank] = group_loaded(service->group, rank);
-    const bool ok = choose_sizes(service, ranks, err);
-    free(ranks);
-    if (ok)
-        report_sizes(service);
-    return ok;
+    Capacity capacity;
+    if (!divide_cache(&capacity, service, err))
+        return false;
+    service->sizes = (EngineConfig){
+        .blocks = capacity.blocks,
+        .block_size = options->block_size,
+        .max_slots = capacity.max_slots,
+        .max_rows = (int)first->max_rows,
+        .max_length = service->model.max_length,
+        .max_steps = options->overlap ? GROUP_MAX_STEPS : 1,
+        .prefix_caching = options->prefix_caching,
+        .records = capacity.records,
+        .snapshot_interval = options->snapshot_interval,
+        .route_bytes = sizeof(uint16_t) * first->expert_layers * first->experts_per_token,
+    };
+    report_sizes(service);
+    return true;
 }
 
 static void on_loaded(void *context) {
     Service *service = context;
     Error err;
     if (!(service->setup.restarts ? recovery_check_sizes(service, &err)
-                                  : plan_sizes(service, &err)))
+                                  : choose_sizes(service, &err)))
         on_failure(service, &err);
     else
         group_allocate(service->group, service->sizes.blocks, service->sizes.records);

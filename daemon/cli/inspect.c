@@ -46,6 +46,8 @@ int command_inspect(int argc, char **argv) {
         inspection.ranks = flags.options.group.ranks;
         inspection.device_bytes = flags.device_bytes;
         inspection.blocks = flags.options.blocks;
+        inspection.records = flags.options.records;
+        inspection.prefix_caching = flags.options.prefix_caching;
         inspection.is_remote = access(flags.options.model, F_OK) != 0;
         become_worker(&inspection, &err);
     }

@@ -141,9 +141,8 @@ int request_cached_tokens(const Request *request) {
     return request->cached_tokens;
 }
 
-bool request_stops_at(const Request *request, int32_t token) {
-    return request->stop_count > 0 &&
-           bsearch(&token, request->stop_ids, request->stop_count, sizeof token, compare_ids);
+bool request_lists_stop(const Request *request, int32_t token) {
+    return bsearch(&token, request->stop_ids, request->stop_count, sizeof token, compare_ids);
 }
 
 void sequence_copy_tokens(int32_t *out, const Sequence *sequence, int first, int count) {

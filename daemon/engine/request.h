@@ -90,7 +90,14 @@ Request *request_new(const RequestSpec *spec, const EngineConfig *config, uint64
                      KeyMaker *maker, Error *err);
 void request_free(Request *request);
 
-bool request_stops_at(const Request *request, int32_t token);
+bool request_lists_stop(const Request *request, int32_t token); // it has at least one stop id
+
+// A model's stop ids lie close together, so few tokens need a search.
+static inline bool request_stops_at(const Request *request, int32_t token) {
+    return request->stop_count > 0 && token >= request->stop_ids[0] &&
+           token <= request->stop_ids[request->stop_count - 1] &&
+           request_lists_stop(request, token);
+}
 
 // Rows of the prompt from this one on have a score to report, and must be computed for it.
 static inline int request_first_unscored(const Request *request) {

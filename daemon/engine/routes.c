@@ -3,22 +3,25 @@
 #include <string.h>
 
 Routes routes_start(const EngineConfig *config) {
-    return (Routes){config->route_bytes, config->blocks, config->block_size};
+    const int blocks = config->route_bytes > 0 ? config->blocks : 0;
+    return (Routes){config->route_bytes, blocks, config->block_size, NEW_ARRAY(uint8_t *, blocks)};
 }
 
 void routes_clear(Routes *self) {
+    for (int id = 0; id < self->blocks; id++)
+        free(self->rows[id]);
     free(self->rows);
     VEC_FREE(&self->gathered);
 }
 
-static uint8_t *row_at(const Routes *self, const Sequence *sequence, int position) {
-    const size_t block = sequence->table.items[position / self->block_size];
-    return self->rows + (block * self->block_size + position % self->block_size) * self->row_bytes;
+static uint8_t *row_at(Routes *self, const Sequence *sequence, int position) {
+    uint8_t **block = &self->rows[sequence->table.items[position / self->block_size]];
+    if (!*block)
+        *block = xcalloc(self->block_size, self->row_bytes);
+    return *block + position % self->block_size * self->row_bytes;
 }
 
 void routes_keep(Routes *self, const Plan *plan, const Worker__StepResult *result) {
-    if (plan->routed.count > 0 && !self->rows)
-        self->rows = xcalloc((size_t)self->blocks * self->block_size, self->row_bytes);
     for (size_t i = 0; i < plan->routed.count; i++) {
         const RoutedSpan *span = &plan->routed.items[i];
         for (int row = 0; row < span->rows; row++)

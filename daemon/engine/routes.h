@@ -7,7 +7,7 @@
 typedef struct {
     size_t row_bytes;
     int blocks, block_size;
-    uint8_t *rows;         // [blocks][block_size][row_bytes]; NULL until a request asks
+    uint8_t **rows; // [blocks] of [block_size][row_bytes]; each is NULL until it is first written
     VEC(uint8_t) gathered; // what the last output pointed to
 } Routes;
 

@@ -5,7 +5,7 @@ unit = declare_dependency(
 )
 
 foreach topic, needs : {
-  'capacity': [api],
+  'capacity': [],
   'config': [],
   'json': [],
   'json_out': [api],
