@@ -91,9 +91,13 @@ def test_the_weights_are_transformers_parameters(name, tmp_path):
     if declared:
         edit_json(tmp_path / "config.json", quantization_config=declared)
     with torch.device("meta"):
-        parameters = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    tables = 2 * config.vocab_size * config.hidden_size
-    expected = (2 * tables + (parameters - tables) * bits / 8) / 2**30
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    expected = 0
+    for key, tensor in model.named_parameters():
+        row = tensor.shape[-1]
+        # NVFP4's scale for a whole tensor is stored with each of its rows.
+        row_bits = row * bits + 32 * (declared == NVFP4) if "proj" in key else row * 16
+        expected += tensor.numel() / row * row_bits / 8 / 2**30
 
     for ranks in rank_counts:
         text = inspect(tmp_path, "--device-memory=141G", f"-tp={ranks}", "--skip-tokenizer-init")
