@@ -11,13 +11,7 @@
 #include <limits.h>
 #include <math.h>
 
-#include "common/number.h"
-
-#ifdef __CUDACC__
-#define ENCODING_INLINE static inline __host__ __device__
-#else
-#define ENCODING_INLINE static inline
-#endif
+#include "common/fp8.h"
 
 enum { WHOLE_AXIS = 1 << 30 }; // as a span, a group or a count of rows
 
@@ -70,26 +64,7 @@ ENCODING_INLINE bool encoding_has(const Encoding *encoding, Plane plane) {
     return encoding->planes >> plane & 1;
 }
 
-ENCODING_INLINE float float_of_bits(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-ENCODING_INLINE uint32_t bits_of_float(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
 // Levels and factors.
-
-ENCODING_INLINE float e4m3_to_float(uint8_t code) {
-    const uint32_t magnitude = code & 0x7f;
-    const float value = magnitude < 8 ? (float)magnitude * 0x1p-9F
-                                      : float_of_bits((magnitude << 20) + (120U << 23));
-    return code & 0x80 ? -value : value;
-}
 
 ENCODING_INLINE float e8m0_to_float(uint8_t code) {
     return float_of_bits(code ? (uint32_t)code << 23 : 1U << 22);
@@ -130,19 +105,7 @@ ENCODING_INLINE float encoding_factor(FactorKind kind, uint8_t byte) {
 //
 // Codes are made from weight / scale. A block with a weight that is not finite fails the write.
 
-ENCODING_INLINE float online_scale(float largest, float top_level) {
-    return largest > 0x1p-100F ? largest / top_level : 1;
-}
-
-// All three round to the nearest level, ties to even, and saturate.
-ENCODING_INLINE uint8_t online_e4m3(float value) {
-    const float magnitude = fabsf(value) < 448 ? fabsf(value) : 448;
-    const uint32_t bits = bits_of_float(magnitude) - (120U << 23);
-    const uint32_t code = magnitude < 0x1p-6F ? bits_of_float(magnitude + 0x1p14F) & 15
-                                              : (bits + 0x7ffff + (bits >> 20 & 1)) >> 20;
-    return (uint8_t)(code | (bits_of_float(value) >> 24 & 0x80));
-}
-
+// Both round as online_e4m3 does.
 ENCODING_INLINE uint8_t online_int8(float value) { // with a zero of 128
     return (uint8_t)(bits_of_float(value + 0x1.8p23F) + 128);
 }

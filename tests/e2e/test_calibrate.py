@@ -11,7 +11,6 @@ import subprocess
 
 import pytest
 import torch
-import transformers
 from calibrating import (
     FLAGS,
     SAMPLES,
@@ -25,9 +24,10 @@ from calibrating import (
     write_ids,
     write_records,
 )
-from models import Oracle, random_ids
+from models import Oracle, edit_json, random_ids
 from server import ROUSE, is_alive, rouse, wait_until
 from speaking import add_tokenizer
+from tokenizers import Tokenizer
 from weights import read_tensors, write_folder
 
 PER_HEAD = ("-q=fp8", "--kv-cache-dtype=fp8", "--kv-scales=head")
@@ -76,7 +76,7 @@ def test_the_real_model(real_model, tmp_path):
     text = "The keeper counted 17 ships on Monday.\n\n« Où vont-ils ? » she wrote in her log."
     (tmp_path / "story").write_text(text)
     out = calibrate(real_model, tmp_path / "story", tmp_path / "out", "--dtype=float32", "-tp=2")
-    ids = transformers.AutoTokenizer.from_pretrained(out)(text).input_ids
+    ids = Tokenizer.from_file(str(out / "tokenizer.json")).encode(text).ids
     expected, scales = observed_maxima(Oracle(real_model), [ids]), scales_of(out)
     assert scales.keys() == expected.keys() and len(scales) == 30 * 9
     for name, scale in scales.items():
@@ -145,6 +145,26 @@ def test_weights_are_rounded_to_nearest_or_kept(tiny, data, tmp_path):
     assert declaration(second) == declaration(out) | {"kv_cache_scheme": scheme}
     added = read_tensors(second).keys() - after.keys()
     assert added == {f"model.layers.{i}.self_attn.{s}_scale" for i in range(3) for s in "kv"}
+
+
+def test_another_methods_checkpoint_keeps_its_method(tiny, data, tmp_path):
+    tensors = read_tensors(calibrate(tiny, data, tmp_path / "fp8", "-q=fp8"))
+    tensors["model.layers.0.self_attn.k_proj.output_scale"] = torch.tensor(1e-4)
+    source = write_folder(tmp_path / "source", tensors, tiny)
+    declared = {"quant_method": "fp8", "activation_scheme": "static"}
+    edit_json(source / "config.json", quantization_config=declared)
+    out = calibrate(source, data, tmp_path / "out")
+    assert declaration(out).items() > declared.items()
+    assert not any("output_scale" in name for name in read_tensors(out))
+    assert torch.equal(served_scores(out), served_scores(out, "--kv-cache-dtype=fp8"))
+
+
+def test_a_gguf_file_is_refused(tiny, data, tmp_path):
+    from gguf_files import write_model
+
+    write_model(tmp_path / "model.gguf", tiny)
+    done = run("calibrate", tmp_path / "model.gguf", data, "--out", tmp_path / "out")
+    assert done.returncode == 1 and "a GGUF file has no place for scales" in done.stderr
 
 
 # Data.

@@ -5,11 +5,11 @@
 #include <fnmatch.h>
 #include <sys/stat.h>
 
+#include "common/fp8.h"
 #include "common/json.h"
 #include "common/log.h"
 #include "daemon/cli/calibration/interrupt.h"
 #include "daemon/cli/calibration/shards.h"
-#include "kernels/taps.h"
 
 enum { FP8_COLUMNS = 16 }; // GPUs need the inputs of an FP8 matrix to be a multiple of this
 
@@ -47,21 +47,23 @@ static float scale_of(const json_t *largest) {
 static bool find_weight_scales(float *scales, const Tensor *weight, bool per_row, Error *err) {
     const int64_t rows = weight->shape.sizes[0], cols = weight->shape.sizes[1];
     float *values = NEW_ARRAY(float, cols);
-    Magnitude whole = 0;
+    float whole = 0;
+    bool finite = true;
     for (int64_t row = 0; row < rows; row++) {
         tensor_read_row(values, weight, row);
-        Magnitude largest = 0;
-        for (int64_t col = 0; col < cols; col++)
-            largest = tap_larger(largest, values[col]);
-        scales[row] = tap_row_scale(largest, 0);
+        float largest = 0;
+        for (int64_t col = 0; col < cols; col++) {
+            largest = MAX(largest, fabsf(values[col]));
+            finite &= fabsf(values[col]) < INFINITY;
+        }
+        scales[row] = online_scale(largest, 448);
         whole = MAX(whole, largest);
     }
     free(values);
     for (int64_t row = 0; !per_row && row < rows; row++)
-        scales[row] = tap_row_scale(whole, 0);
+        scales[row] = online_scale(whole, 448);
     checkpoint_forget(weight->data, weight->bytes);
-    return isfinite(float_of_bits(whole)) ||
-           FAIL(err, CODE_INVALID_ARGUMENT, "tensor %s is not finite", weight->name);
+    return finite || FAIL(err, CODE_INVALID_ARGUMENT, "tensor %s is not finite", weight->name);
 }
 
 static bool add_rounded(Export *self, const char *module, const Tensor *weight, Error *err) {
@@ -186,7 +188,7 @@ static json_t *kv_arguments(const Scheme *scheme) {
     if (scheme->kv == SCALES_FP8)
         return fp8_arguments(scheme->kv_per_head ? "attn_head" : "tensor");
     return json_pack("{si ss sb ss si ss ss}", "num_bits", 4, "type", "float", "symmetric", true,
-                     "strategy", "tensor_group", "group_size", TAP_BLOCK, "dynamic", "local",
+                     "strategy", "tensor_group", "group_size", 16, "dynamic", "local",
                      "scale_dtype", "torch.float8_e4m3fn");
 }
 

@@ -3,8 +3,8 @@
 #include <endian.h>
 
 #include "common/checkpoint/checkpoint.h"
+#include "common/fp8.h"
 #include "common/progress.h"
-#include "kernels/encoding.h"
 
 #define SHARD_BYTES ((size_t)5000000000) // transformers' usual size
 
