@@ -36,6 +36,7 @@ struct Group {
     struct event_base *loop;
     Router *router; // NULL from when the group is abandoned until it is launched again
     char *endpoint; // owned; the router's last
+    Placement placement;
     Phase phase;
     Rank *ranks;
     Child child; // pid 0 when there is none
@@ -381,13 +382,14 @@ static void on_hang_up(evutil_socket_t descriptor, short what, void *context) {
     stop_if_all_gone(group);
 }
 
-static bool listen_for_ranks(Group *group, const char *endpoint, Error *err) {
+static bool listen_for_ranks(Group *group, Error *err) {
+    const char *endpoint = group->placement.endpoint;
     group->router =
         router_bind(group->loop, endpoint, GIB, (RouterEvents){on_message, on_gone, group}, err);
     if (!group->router)
         return false;
     free(group->endpoint);
-    group->endpoint = xstrdup(router_endpoint(group->router));
+    group->endpoint = placement_bound(&group->placement, router_endpoint(group->router));
     return true;
 }
 
@@ -421,7 +423,9 @@ Group *group_new(struct event_base *loop, const GroupOptions *options, GroupEven
     group->ping = event_new(loop, -1, EV_PERSIST, on_ping, group);
     const struct timeval interval = timeval_of(options->timeout / PINGS_IN_A_TIMEOUT);
     event_add(group->ping, &interval);
-    if (listen_for_ranks(group, options->endpoint, err))
+    if (placement_choose(&group->placement, options->launcher, options->ranks, options->hostfile,
+                         options->endpoint, err) &&
+        listen_for_ranks(group, err))
         return group;
     group_free(group);
     return NULL;
@@ -441,6 +445,7 @@ void group_free(Group *group) {
         wire_free(group->ranks[i].hello);
         wire_free(group->ranks[i].loaded);
     }
+    placement_clear(&group->placement);
     free(group->endpoint);
     free(group->ranks);
     free(group);
@@ -448,11 +453,9 @@ void group_free(Group *group) {
 
 bool group_launch(Group *group, Error *err) {
     const GroupOptions *options = &group->options;
-    // The user's ranks know one endpoint. Ours get a new one if they can, which no straggler knows.
-    const char *endpoint = options->launcher == LAUNCHER_NONE ? group->endpoint : options->endpoint;
     if (!group->router) {
         forget_launch(group);
-        if (!listen_for_ranks(group, endpoint, err))
+        if (!listen_for_ranks(group, err))
             return false;
     }
     if (options->launcher == LAUNCHER_NONE) {
@@ -460,7 +463,7 @@ bool group_launch(Group *group, Error *err) {
                  options->ranks, group_endpoint(group));
         return true;
     }
-    if (!launch_ranks(&group->child, options->launcher, options->ranks, group_endpoint(group), err))
+    if (!launch_ranks(&group->child, &group->placement, group_endpoint(group), err))
         return false;
     restart_silence(group);
     return true;

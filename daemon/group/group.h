@@ -22,9 +22,9 @@ typedef struct Group Group;
 typedef struct {
     Launcher launcher;
     int ranks;
-    const char *endpoint;
-    double timeout;   // seconds for which ranks that owe an answer may all be silent
-    int max_restarts; // for its owner to keep to
+    const char *endpoint, *hostfile; // the user's, or NULL
+    double timeout;                  // seconds for which ranks that owe an answer may all be silent
+    int max_restarts;                // for its owner to keep to
 } GroupOptions;
 
 typedef struct {

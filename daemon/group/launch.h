@@ -3,14 +3,7 @@
 
 #include <sys/types.h>
 
-#include "common/status.h"
-
-typedef enum {
-    LAUNCHER_AUTO, // one rank directly, more with mpirun
-    LAUNCHER_MPIRUN,
-    LAUNCHER_SRUN,
-    LAUNCHER_NONE, // the user starts the ranks
-} Launcher;
+#include "daemon/group/placement.h"
 
 typedef struct {
     pid_t pid;
@@ -22,6 +15,7 @@ typedef struct {
 // a build tree. The tests put another in its place with ROUSE_WORKER. The caller owns the path.
 char *launch_find_worker(Error *err);
 
-// The child has a process group of its own, so a Ctrl-C reaches the coordinator alone, and gets
-// SIGTERM if the coordinator dies.
-bool launch_ranks(Child *child, Launcher launcher, int ranks, const char *coordinator, Error *err);
+// The child has a process group of its own, so a Ctrl-C reaches the coordinator alone, and it ends
+// if the coordinator dies. Ranks on other hosts get the variables that they need by name, so no
+// value is on a command line.
+bool launch_ranks(Child *child, const Placement *placement, const char *coordinator, Error *err);

@@ -92,7 +92,7 @@ def test_ranks_under_slurm(slurm, tiny, before, launcher, parent):
     with Server(tiny) as server, Client(server) as client:
         expected = client.generate([5, 6], **settings).bits
 
-    flags = ["-tp=2", "--launcher", launcher]
+    flags = ["-tp=2", "--launcher", launcher, "--worker-endpoint=tcp://127.0.0.1:0"]
     with Server(tiny, *flags, env=slurm, before=before) as server, Client(server) as client:
         assert client.generate([5, 6], **settings).bits == expected
         pids = server.rank_pids()
