@@ -11,6 +11,7 @@ import subprocess
 
 import pytest
 import torch
+import weights
 from calibrating import (
     FLAGS,
     SAMPLES,
@@ -25,10 +26,11 @@ from calibrating import (
     write_records,
 )
 from models import Oracle, edit_json, random_ids
-from server import ROUSE, is_alive, rouse, wait_until
+from server import ROUSE, Server, is_alive, rouse, wait_until
 from speaking import add_tokenizer
 from tokenizers import Tokenizer
 from weights import read_tensors, write_folder
+from wire import Client
 
 PER_HEAD = ("-q=fp8", "--kv-cache-dtype=fp8", "--kv-scales=head")
 TEMPLATE = (
@@ -121,6 +123,46 @@ def test_compressed_tensors_runs_the_same_model(small_model, data, tmp_path, var
     assert torch.equal(served, served_scores(out, "--kv-cache-dtype", fake.rpartition("=")[2]))
 
 
+def test_nemotron_h_with_an_nvfp4_cache_needs_no_other_flag(small_model, data, tmp_path):
+    source, out = small_model("nemotron_h"), tmp_path / "out"
+    done = rouse(
+        "calibrate", source, "--data", data, "--out", out, "--kv-cache-dtype=nvfp4", "-tp=3"
+    )
+    assert done.returncode == 0, done.stderr
+    expected, scales = observed_maxima(Oracle(source), SAMPLES), scales_of(out)
+    assert scales.keys() == {"2.mixer.k_scale", "2.mixer.v_scale"}
+    for name, scale in scales.items():  # a GPU, where there is one, sums in another order
+        assert 448 * scale.item() == pytest.approx(expected[name].max().item(), rel=0.02)
+
+    # Sound output: it errs, but about as little as the plain recipe with these scales.
+    served, exact = served_scores(out, "-tp=2"), oracle_scores(Oracle(source))
+    assert torch.equal(served, served_scores(out, "--kv-cache-dtype=nvfp4"))
+    plain = served_scores(out, "--fake-quant=kv=nvfp4")
+    assert 1e-4 < gap(served, exact) < min(0.1, 1.5 * gap(plain, exact))
+
+
+def test_every_calibrated_scale_outlives_deep_sleep(tiny, data, tmp_path):
+    """The CPU reads input scales only under --fake-quant."""
+    out, flag = calibrate(tiny, data, tmp_path / "out", *PER_HEAD), "--fake-quant=activations=fp8"
+    tensors, expected = read_tensors(out), weights.cold_start(out, flag)
+    for kind in ("input_scale", "weight_scale", "k_scale", "v_scale"):
+        changed = {k: 1.3 * v if k.endswith(kind) else v for k, v in tensors.items()}
+        assert weights.cold_start(write_folder(tmp_path / kind, changed, out), flag) != expected
+
+    bare = {name: tensor for name, tensor in tensors.items() if not name.endswith("_scale")}
+    folder = write_folder(tmp_path / "bare", bare, out)
+    with Server(out, *weights.FLAGS, flag, "-tp=3") as server, Client(server) as client:
+        for refill in [
+            lambda: client.command("Reload", folder=str(folder)),
+            lambda: weights.update(client, bare),
+            lambda: client.command("Reload", folder=str(out)),
+        ]:
+            client.command("Sleep", level=2)
+            client.command("Wake")
+            refill()
+            assert weights.probe(client) == weights.probe(client) == expected  # then from the cache
+
+
 def test_weights_are_rounded_to_nearest_or_kept(tiny, data, tmp_path):
     out = calibrate(tiny, data, tmp_path / "out", "-q=fp8", "--ignore", "*.1.*", "*.o_proj")
     before, after = read_tensors(tiny), read_tensors(out)
@@ -185,9 +227,9 @@ def literate(tiny, tmp_path_factory):
             path.write_bytes(content.encode())
         out = calibrate(model, path, root / "out", *flags)
         assert (out / "chat_template.jinja").read_text() == TEMPLATE
-        weights = (out / "model.safetensors").read_bytes()
+        written = (out / "model.safetensors").read_bytes()
         shutil.rmtree(out)
-        return weights
+        return written
 
     result_of.model, result_of.tokenizer = model, tokenizer
     return result_of
@@ -238,7 +280,10 @@ def test_records_of_every_kind(literate):
         (b"\n \r\n", "it has no samples"),
         (b'{"text": ""}', "no samples but empty ones"),
         (b'{"text": "a"}\n\n{"text": "b', "line 3: it is not one whole JSON value"),
-        (b'[{"text": "a"}]', "line 1: it must be an object or a string"),
+        (b'{"text": "a"}\n[1, 2]', "line 2: it must be an object or a string"),
+        (b'[{"text": "a"}]', "it is a JSON array"),
+        (b'[\r\n  {"text": "a"}\r\n]', "it is a JSON array"),
+        (b'{\n  "text": "a"\n}', "it is indented JSON"),
         (b'{"article": "a", "id": 1}', "its fields are [article, id], of which --data-field"),
         (b'{"text": 5}', "line 1: its sample must be a string"),
         (b'{"input_ids": [1, 2.5]}', "line 1: item 1 of its list is not a token id"),
@@ -307,6 +352,7 @@ def test_the_place_of_the_output(tiny, data, tmp_path):
 
 @pytest.mark.parametrize("victim", ["command", "rank"])
 def test_an_end_halfway_leaves_nothing(tiny, tmp_path, victim):
+    """A restarted rank would have forgotten its maxima, and the scales would be too small."""
     data = write_records(tmp_path / "data", [{"input_ids": random_ids(150)}] * 9000)
     words = [ROUSE, "calibrate", tiny, "--data", data, "--out", tmp_path / "out", *FLAGS]
     words += ["--num-samples=9000", "--no-enable-prefix-caching"]

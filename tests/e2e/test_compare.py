@@ -1,11 +1,28 @@
 """`rouse compare` against torch's own figures, and --fake-quant against compressed-tensors'
 rounding."""
 
+import json
+import os
+import signal
+import subprocess
+import time
+from subprocess import PIPE
+
 import pytest
 import torch
-from calibrating import SAMPLES, compare, gap, oracle_scores, run, served_scores, tapped, write_ids
+from calibrating import (
+    FLAGS,
+    SAMPLES,
+    compare,
+    gap,
+    oracle_scores,
+    run,
+    served_scores,
+    tapped,
+    write_ids,
+)
 from models import VOCAB, Oracle, random_ids, save_model
-from server import refusal
+from server import ROUSE, refusal
 from weights import cold_start, perturbed, read_tensors, write_folder
 
 
@@ -66,6 +83,20 @@ def test_each_flag_reaches_one_side_alone(small_model, data):
     assert {report["reference_perplexity"] for report in reports} == {same["perplexity"]}
     int8, nvfp4, fp8, all_nvfp4 = (report["kl_mean"] for report in reports)
     assert 0 < int8 < nvfp4 < all_nvfp4 and int8 < fp8 < all_nvfp4
+
+
+def test_a_restarted_rank_changes_no_figure(tiny, tmp_path):
+    data = write_ids(tmp_path / "ids.jsonl", [random_ids(150, seed) for seed in range(200)])
+    flags = ["--kv-cache-dtype=fp8", "--num-samples=200", "--max-logprobs=5", "--threads=1"]
+    words = [ROUSE, "compare", tiny, "--data", data, "--json", *FLAGS, *flags]
+    with subprocess.Popen(words, stdout=PIPE, stderr=PIPE, text=True) as process:
+        assert any("200 samples" in line for line in process.stderr)
+        with open(f"/proc/{process.pid}/task/{process.pid}/children") as children:
+            rank = int(children.read())
+        time.sleep(0.05)  # so that some have been scored
+        os.kill(rank, signal.SIGKILL)
+        assert "restarting the ranks" in process.stderr.read()
+        assert json.load(process.stdout) == compare(tiny, data, *flags)
 
 
 def test_what_cannot_be_compared(tiny, data, tmp_path):

@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 import weights
+from calibrating import calibrate, write_ids
+from gguf_files import write_model
 from models import Oracle, edit_json, random_ids, save_model
 from server import ROOT, Server, refusal
 from weights import FLAGS, cold_start, probe, read_tensors, write_folder
@@ -66,6 +68,10 @@ def test_planted_outliers_ruin_only_the_naive_schemes(variant, plant, naive, log
         logprobs, log = served_logprobs(planted, f"--kv-cache-dtype={kind}", "-tp=2")
         assert 1e-4 < mean_error(logprobs, planted) < min(0.05, 1.2 * usual)
         assert f"the KV cache is in {kind}" in log and logged in log
+    # Calibrated scales are as large as the outliers, though those never enter the cache.
+    data = write_ids(tmp_path / "ids.jsonl", [TEXT[:100]])
+    calibrated = calibrate(planted, data, tmp_path / "calibrated", "--kv-cache-dtype=fp8")
+    assert mean_error(served_logprobs(calibrated)[0], planted) < 0.05
     for name in naive:
         rounding = getattr(simulated_cache, name)
         logprobs = simulated_cache.simulated_logprobs(Oracle(planted).model, rounding, [TEXT])
@@ -91,6 +97,20 @@ def test_the_same_bits_under_any_flags_and_from_the_prefix_cache(small_model, ki
         assert probe(client) == alone
         again = client.generate(weights.PROMPT, **weights.SETTINGS)
         assert (again.usage.cached_tokens, again.bits) == (64, alone)
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen2", "qwen3"])
+def test_a_gguf_file_gets_the_cache_of_its_folder(variant, tmp_path):
+    """Llama's file has the channels of its keys in another order."""
+    changes = {"head_dim": 64, "intermediate_size": 192, "use_sliding_window": False}
+    source = save_model(tmp_path / "source", variant, **changes)
+    path = write_model(tmp_path / "m.gguf", source, "Q8_0", decoded=tmp_path / "decoded")
+    for kind in ["int8", "fp8", "nvfp4"]:
+        flags = f"--kv-cache-dtype={kind}", "--dtype=float32"
+        ours = served_logprobs(path, *flags)[0]
+        theirs = served_logprobs(tmp_path / "decoded", *flags)[0]
+        errors = [mean_error(logprobs, tmp_path / "decoded") for logprobs in (ours, theirs)]
+        assert errors[0] == pytest.approx(errors[1], rel=0.15) and errors[0] > 1e-3
 
 
 def test_tokens_that_fit_in_qwen_2_5_7bs_cache(tmp_path):

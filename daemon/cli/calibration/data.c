@@ -23,15 +23,33 @@ static Span trimmed(Span text) {
     return text;
 }
 
-// Prose may begin with a bracket, but not with a quote after that.
+// Passes over `mark` and the spaces after it, if the text begins with it.
+static bool skip(Span *text, char mark) {
+    if (text->size == 0 || text->data[0] != mark)
+        return false;
+    *text = trimmed(span_slice(*text, 1, text->size));
+    return true;
+}
+
+// Prose may begin with a bracket, but not with a quote or the line's end after that.
 static bool is_json(const char *path, Span first_line) {
     if (fnmatch("*.@(jsonl|ndjson|json)", path, FNM_EXTMATCH | FNM_CASEFOLD) == 0)
         return true;
     Span rest = trimmed(first_line);
-    if (span_starts_with(rest, span_of("[")))
-        rest = trimmed(span_slice(rest, 1, rest.size));
-    return span_starts_with(rest, span_of("{")) &&
-           span_starts_with(trimmed(span_slice(rest, 1, rest.size)), span_of("\""));
+    const bool opens_array = skip(&rest, '['), opens_object = skip(&rest, '{');
+    return rest.size == 0 ? opens_array || opens_object : opens_object && skip(&rest, '"');
+}
+
+// Names the two usual forms of JSON that have no record on each line.
+static bool check_layout(Span first_line, Error *err) {
+    Span rest = trimmed(first_line);
+    if (skip(&rest, '[') && (rest.size == 0 || skip(&rest, '{') || skip(&rest, '"')))
+        return FAIL(err, CODE_INVALID_ARGUMENT,
+                    "it is a JSON array, but must have one record on each line, as jq -c '.[]' "
+                    "prints them");
+    return !skip(&rest, '{') || rest.size > 0 ||
+           FAIL(err, CODE_INVALID_ARGUMENT,
+                "it is indented JSON, but must have one record on each line, as jq -c prints them");
 }
 
 static json_t *find_field(json_t *record, const char *chosen, Error *err) {
@@ -146,6 +164,8 @@ static bool read_lines(Data *data, LineReader *reader, Error *err) {
         }
         const Span text = {line.text, line.size};
         json |= last == 0 && is_json(data->options.path, text);
+        if (json && last == 0 && !check_layout(text, err))
+            return false;
         if (!check_line(&line, err) || (json && !add_json_line(data, reader->number, text, err)))
             return FAIL_IN(err, "line %zu", reader->number);
         if (!json)
@@ -269,12 +289,13 @@ static bool encode_text(Passages *passages, const Data *data, size_t length,
 
 bool data_encode(Passages *passages, const Data *data, const ServedModel *model, Error *err) {
     const size_t length = MIN(data->options.length, model->max_length - 1); // one more is sampled
-    if (!(data->records.count ? encode_records : encode_text)(passages, data, length, model, err))
+    const bool has_records = data->records.count > 0;
+    if (!(has_records ? encode_records : encode_text)(passages, data, length, model, err))
         return FAIL_IN(err, "--data %s", data->options.path);
     for (size_t i = 0; i < passages->list.count; i++)
         passages->tokens += passages->list.items[i].ids.count;
-    log_info("%zu samples of up to %zu tokens, %zu in all", passages->list.count, length,
-             passages->tokens);
+    log_info("%zu samples of up to %zu tokens, %zu in all, from %s", passages->list.count, length,
+             passages->tokens, has_records ? "JSON Lines" : "plain text");
     return true;
 }
 
