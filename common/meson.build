@@ -11,7 +11,7 @@ common = declare_dependency(
     'alloc.c', 'capacity.c', 'json.c', 'log.c', 'progress.c', 'router.c', 'wire.c',
     'checkpoint/checkpoint.c', 'checkpoint/gguf.c', 'checkpoint/gguf_model.c',
     'checkpoint/gguf_names.c', 'checkpoint/gguf_values.c', 'checkpoint/model_files.c',
-    'checkpoint/config.c', 'checkpoint/config_layers.c',
+    'checkpoint/config.c', 'checkpoint/config_latent.c', 'checkpoint/config_layers.c',
     'checkpoint/config_rope.c', 'checkpoint/fields.c', 'checkpoint/mapped_file.c',
     'checkpoint/quantization.c', 'checkpoint/safetensors.c', 'checkpoint/tensor.c',
     dependencies: common_needs,

@@ -8,6 +8,7 @@
 //                           attention_input, attention, project_add
 //                       or  gated_input, project_add
 //                       or  project_input, recur, project_add
+//                       or  project_input, project, latent_attention, project_add
 //                       or  experts
 //   head, sample        for one slice of the picks after another
 //   end_step()          and later, poll_step() for the results
@@ -101,6 +102,13 @@ typedef struct {
     bool gated;    // each query head is followed by as many gates, whose sigmoids weigh its output
 } Heads;
 
+// The sizes of latent attention, which then takes the place of all other attention; or all 0. All
+// are multiples of 16, as are Heads.size and Heads.unrotated, which are those of a query.
+typedef struct {
+    int size;       // of a token's latent
+    int value_size; // of a head's output
+} Latent;
+
 typedef enum { RECURRENCE_NONE, RECURRENCE_MAMBA2, RECURRENCE_DELTA } RecurrenceKind;
 
 // This rank's share of each recurrent layer: whole groups of heads that share a key and a query.
@@ -148,6 +156,8 @@ typedef struct {
     KvType kv_type;
     Mixture mixture;
     Recurrence recurrence;
+    Latent latent;
+    int widest_projected; // the most columns that a ProjectOp's matrix has
 } Limits;
 
 // The activations that each query head needs in AttentionInputOp.queries.
@@ -235,6 +245,9 @@ typedef struct {
 typedef struct ExpertsOp ExpertsOp;           // in experts.h
 typedef struct ProjectInputOp ProjectInputOp; // in recurrence.h
 typedef struct RecurOp RecurOp;
+typedef struct ProjectOp ProjectOp; // in latent.h
+typedef struct FoldOp FoldOp;
+typedef struct LatentAttentionOp LatentAttentionOp;
 typedef struct TapOp TapOp; // in taps.h
 typedef struct CacheTapOp CacheTapOp;
 
@@ -331,6 +344,9 @@ struct Ops {
     void (*experts)(Backend *backend, const ExpertsOp *op);
     void (*project_input)(Backend *backend, const ProjectInputOp *op);
     void (*recur)(Backend *backend, const RecurOp *op);
+    void (*project)(Backend *backend, const ProjectOp *op);
+    void (*fold)(Backend *backend, const FoldOp *op);
+    void (*latent_attention)(Backend *backend, const LatentAttentionOp *op);
     void (*tap)(Backend *backend, const TapOp *op);
     void (*tap_cache)(Backend *backend, const CacheTapOp *op);
     void (*head)(Backend *backend, const HeadOp *op);

@@ -68,12 +68,15 @@ Limits budget_limits(const Budget *budget, const Device *device, const Worker__S
         .vocab_shard = shard->vocab_shard,
         .heads = shard->heads,
         .collective = collective,
-        // Taps look at a cache of floats.
-        .kv_type = kv_cache_choose(setup->kv_cache_dtype, &config->quantization,
-                                   !setup->observes && !*setup->fake_kv),
+        // Taps look at a cache of floats, and latents have no other.
+        .kv_type =
+            kv_cache_choose(setup->kv_cache_dtype, &config->quantization,
+                            !setup->observes && !*setup->fake_kv && config->latent.size == 0),
         .mixture = {config->mixture.layers, config->mixture.experts, config->mixture.per_token,
                     shard->routed.own.count},
         .recurrence = recurrence_of(config, shard),
+        .latent = {config->latent.size, config->latent.value_size},
+        .widest_projected = config->latent.query_rank,
     };
 }
 

@@ -66,9 +66,13 @@ static void print_layers(const ModelConfig *config) {
 
 static void print_model(const Blueprint *plan, WeightsAtHand weights) {
     const ModelConfig *config = &plan->config;
-    printf("family    %s: %d layers of width %d, %d heads and %d KV heads of %d, %d token ids\n",
-           family_name(config->family), config->layers, config->hidden, config->heads,
-           config->kv_heads, config->head_size, config->vocab);
+    printf("family    %s: %d layers of width %d, %d heads and ", family_name(config->family),
+           config->layers, config->hidden, config->heads);
+    if (config->latent.size > 0)
+        printf("a latent of %d", config->latent.size);
+    else
+        printf("%d KV heads of %d", config->kv_heads, config->head_size);
+    printf(", %d token ids\n", config->vocab);
     print_layers(config);
     if (config->quantization.method != METHOD_NONE)
         printf("method    %s\n", quant_method_name(config->quantization.method));

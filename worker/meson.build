@@ -6,6 +6,7 @@ worker_core = declare_dependency(
     'blueprint.c', 'budget.c', 'chores.c', 'cores.c', 'device.c', 'inspect.c', 'link.c', 'runner.c', 'slots.c',
     'collective/mpi.c', 'collective/world.c',
     'layers/taps.c',
+    'layers/latent.c', 'models/deepseek_v3.c',
     'layers/attention.c', 'layers/experts.c', 'layers/kv_cache.c', 'layers/recurrent.c',
     'layers/mlp.c', 'layers/parts.c', 'layers/rope.c', 'layers/shard.c',
     'models/llama.c', 'models/mistral.c', 'models/model.c', 'models/phi3.c', 'models/qwen2.c',

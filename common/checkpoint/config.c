@@ -15,7 +15,7 @@ static const struct {
     WindowStyle window;
     int window_size;
     double norm_epsilon;
-    double rotary_share, theta; // 0 for a family without positions
+    double rotary_share, theta; // 0 for a family without positions, or with latents
 } families[FAMILY_COUNT] = {
     [FAMILY_LLAMA] = {"llama", 2048, 0, 0, WINDOW_NEVER, 0, 1e-6, 1, 1e4},
     [FAMILY_MISTRAL] = {"mistral", 131072, 8, 0, WINDOW_ALL_LAYERS, 4096, 1e-6, 1, 1e4},
@@ -25,6 +25,7 @@ static const struct {
     [FAMILY_MIXTRAL] = {"mixtral", 131072, 8, 0, WINDOW_ALL_LAYERS, 0, 1e-5, 1, 1e6},
     [FAMILY_QWEN3_MOE] = {"qwen3_moe", 32768, 4, 0, WINDOW_SWITCHED_ALL, 4096, 1e-6, 1, 1e4},
     [FAMILY_NEMOTRON_H] = {"nemotron_h", 4096, 8, 128, WINDOW_NEVER, 0, 1e-5},
+    [FAMILY_DEEPSEEK_V3] = {"deepseek_v3", 4096, .norm_epsilon = 1e-6},
     [FAMILY_QWEN3_NEXT] = {"qwen3_next", 32768, 2, 256, WINDOW_NEVER, 0, 1e-6, 0.25, 1e4},
     [FAMILY_QWEN3_5] = {"qwen3_5", 32768, 4, 256, WINDOW_NEVER, 0, 1e-6, 0.25, 1e4},
     [FAMILY_QWEN3_5_MOE] = {"qwen3_5_moe", 32768, 2, 256, WINDOW_NEVER, 0, 1e-6, 0.25, 1e4},
@@ -38,8 +39,9 @@ static bool same_rope(const RopeConfig *a, const RopeConfig *b) {
             return false;
     return a->kind == ROPE_PLAIN || a->kind == ROPE_DIVIDED ||
            (a->factor == b->factor && a->amplitude == b->amplitude &&
-            a->original_length == b->original_length && a->slow_turns == b->slow_turns &&
-            a->fast_turns == b->fast_turns && a->truncate == b->truncate);
+            a->sharpness == b->sharpness && a->original_length == b->original_length &&
+            a->slow_turns == b->slow_turns && a->fast_turns == b->fast_turns &&
+            a->truncate == b->truncate);
 }
 
 const char *config_difference(const ModelConfig *a, const ModelConfig *b) {
@@ -55,6 +57,7 @@ const char *config_difference(const ModelConfig *a, const ModelConfig *b) {
         {a->norm_epsilon == b->norm_epsilon, "rms_norm_eps"},
         {a->quantization.zero_offset == b->quantization.zero_offset, "GPTQ checkpoint_format"},
         {same_rope(&a->rope, &b->rope) && a->unrotated == b->unrotated, "rope settings"},
+        {a->latent.adjacent == b->latent.adjacent, "rope_interleave"},
         {a->mixture.per_token == b->mixture.per_token, "num_experts_per_tok"},
         {a->mixture.renormalizes == b->mixture.renormalizes, "norm_topk_prob"},
         {a->mixture.scale == b->mixture.scale, "routed_scaling_factor"},
@@ -119,14 +122,18 @@ static void read_sizes(ModelConfig *config, Fields *file) {
     config->hidden = fields_int(file, "hidden_size", REQUIRED, 1, MAX_WIDTH);
     config_read_layers(config, file);
     config->heads = fields_int(file, "num_attention_heads", REQUIRED, 1, MAX_HEADS);
+    config->max_length =
+        fields_int(file, "max_position_embeddings", families[family].max_length, 2, MAX_LENGTH);
+}
+
+static void read_heads(ModelConfig *config, Fields *file) {
+    const Family family = config->family;
     config->kv_heads = family_int(file, "num_key_value_heads", families[family].kv_heads,
                                   config->heads, MAX_HEADS);
     const bool is_older = family == FAMILY_NEMOTRON_H && fields_get(file, "attention_head_dim");
     config->head_size =
         family_int(file, is_older ? "attention_head_dim" : "head_dim", families[family].head_size,
                    config->hidden / config->heads, 1024);
-    config->max_length =
-        fields_int(file, "max_position_embeddings", families[family].max_length, 2, MAX_LENGTH);
     if (config->heads % config->kv_heads != 0)
         FIELDS_FAIL(file, CODE_INVALID_ARGUMENT,
                     "num_attention_heads (%d) is not a multiple of num_key_value_heads (%d)",
@@ -134,6 +141,9 @@ static void read_sizes(ModelConfig *config, Fields *file) {
     if (config->head_size < 2 || config->head_size > 1024 || config->head_size % 2 != 0)
         FIELDS_FAIL(file, CODE_INVALID_ARGUMENT,
                     "head_dim is %d, but must be even and from 2 to 1024", config->head_size);
+    config->unrotated = config->head_size;
+    if (families[family].rotary_share > 0)
+        config_read_rope(config, file, families[family].rotary_share, families[family].theta);
 }
 
 static void read_windows(ModelConfig *config, Fields *file) {
@@ -239,10 +249,7 @@ bool config_load(ModelConfig *config, const char *dir, const char *overrides, Er
     declared = declared ? declared : fields_get(&file, "compression_config"); // its old name
     file.ok = file.ok && quant_config_load(&config->quantization, declared, dir, err);
     read_sizes(config, &file);
-    config->unrotated = config->head_size;
-    if (families[config->family].rotary_share > 0)
-        config_read_rope(config, &file, families[config->family].rotary_share,
-                         families[config->family].theta);
+    (family_has_latents(config->family) ? config_read_latent : read_heads)(config, &file);
     read_windows(config, &file);
     const char *epsilon =
         config->family == FAMILY_NEMOTRON_H ? "layer_norm_epsilon" : "rms_norm_eps";

@@ -15,6 +15,7 @@ typedef enum {
     FAMILY_MIXTRAL,
     FAMILY_QWEN3_MOE,
     FAMILY_NEMOTRON_H,
+    FAMILY_DEEPSEEK_V3,
     FAMILY_QWEN3_NEXT,
     FAMILY_QWEN3_5,
     FAMILY_QWEN3_5_MOE,
@@ -28,6 +29,7 @@ typedef struct {
     double theta;
     double factor;       // how far the context is stretched
     double amplitude;    // multiplies cosines and sines
+    double sharpness;    // multiplies the scores of latent attention
     int original_length; // the context before stretching
     // A channel that turns at most `slow_turns` times over the original context is stretched, one
     // that turns at least `fast_turns` times is left alone, and those between are blended.
@@ -61,6 +63,15 @@ typedef struct {
     bool convolution_bias;
 } RecurrenceConfig;
 
+// All 0 for a model without latent attention. With it, head_size is that of a query.
+typedef struct {
+    int size;       // of what is cached for a token, beside the rotated channels
+    int query_rank; // 0 if the queries come straight from the residual
+    int value_size;
+    float norm_epsilon; // of the latent and the low-rank queries
+    bool adjacent;      // rope pairs neighbouring channels
+} LatentConfig;
+
 typedef struct {
     Family family;
     bool wrapped; // it is the text part of a multimodal model
@@ -80,6 +91,8 @@ typedef struct {
     LayerKind *kinds; // [layers], owned
     MixtureConfig mixture;
     RecurrenceConfig recurrence;
+    LatentConfig latent;
+    int prediction_layers; // that a checkpoint may number on after the last layer
 } ModelConfig;
 
 // `dir` may also stand for a GGUF file. `overrides` is a JSON object whose fields replace the

@@ -71,6 +71,8 @@ static void read_delta_mixers(ModelConfig *config, Fields *file) {
 }
 
 static bool has_experts(const ModelConfig *config, Fields *file, int layer) {
+    if (config->family == FAMILY_DEEPSEEK_V3)
+        return layer >= fields_int(file, "first_k_dense_replace", 3, 0, INT_MAX);
     if (config->family != FAMILY_QWEN3_MOE && config->family != FAMILY_QWEN3_NEXT)
         return config->family == FAMILY_MIXTRAL || config->family == FAMILY_QWEN3_5_MOE;
     const json_t *dense = fields_get(file, "mlp_only_layers");
@@ -93,26 +95,45 @@ static void read_kinds(ModelConfig *config, Fields *file) {
 
 // Sizes.
 
-static void read_nemotron_router(MixtureConfig *mixture, Fields *file) {
-    mixture->shared_width =
-        fields_int(file, "moe_shared_expert_intermediate_size", REQUIRED, 1, MAX_WIDTH);
-    mixture->scale = (float)fields_number(file, "routed_scaling_factor", 1, 1e-6, 1e6);
-    mixture->groups = fields_int(file, "n_group", 1, 1, mixture->experts);
-    mixture->top_groups = fields_int(file, "topk_group", 1, 1, mixture->groups);
+// `mixture` comes with the family's usual scale and groups.
+static void read_sigmoid_router(MixtureConfig *mixture, Fields *file) {
+    mixture->scale = (float)fields_number(file, "routed_scaling_factor", mixture->scale, 1e-6, 1e6);
+    mixture->groups = fields_int(file, "n_group", mixture->groups, 1, mixture->experts);
+    mixture->top_groups = fields_int(file, "topk_group", mixture->top_groups, 1, mixture->groups);
     const int size = mixture->experts / mixture->groups;
     if (mixture->experts % mixture->groups != 0 || (mixture->groups > 1 && size < 2) ||
-        size * mixture->top_groups < mixture->per_token)
+        mixture->top_groups > mixture->groups || size * mixture->top_groups < mixture->per_token)
         FIELDS_FAIL(file, CODE_INVALID_ARGUMENT,
                     "n_group must cut the experts into equal groups of two or more, and topk_group "
                     "of those must hold num_experts_per_tok");
+}
+
+static void read_nemotron_router(MixtureConfig *mixture, Fields *file) {
+    mixture->shared_width =
+        fields_int(file, "moe_shared_expert_intermediate_size", REQUIRED, 1, MAX_WIDTH);
+    read_sigmoid_router(mixture, file);
     if (fields_get(file, "moe_latent_size"))
         FIELDS_FAIL(file, CODE_UNIMPLEMENTED, "moe_latent_size is not supported");
+}
+
+// The shared experts are one wide one.
+static void read_deepseek_router(MixtureConfig *mixture, Fields *file) {
+    mixture->shared_width =
+        mixture->width * fields_int(file, "n_shared_experts", 1, 1, MAX_WIDTH / mixture->width);
+    mixture->scale = 2.5F;
+    mixture->groups = 8;
+    mixture->top_groups = 4;
+    read_sigmoid_router(mixture, file);
+    expect_text(file, "scoring_func", "sigmoid");
+    expect_text(file, "topk_method", "noaux_tc");
+    if (fields_int(file, "moe_layer_freq", 1, 0, INT_MAX) != 1)
+        FIELDS_FAIL(file, CODE_UNIMPLEMENTED, "moe_layer_freq must be 1");
 }
 
 static void read_mixture(ModelConfig *config, Fields *file) {
     const Family family = config->family;
     MixtureConfig *mixture = &config->mixture;
-    const char *count = family == FAMILY_NEMOTRON_H
+    const char *count = family == FAMILY_NEMOTRON_H || family_has_latents(family)
                             ? "n_routed_experts"
                             : spelled(file, "num_experts", "num_local_experts");
     const char *width = family == FAMILY_MIXTRAL ? "intermediate_size" : "moe_intermediate_size";
@@ -126,6 +147,8 @@ static void read_mixture(ModelConfig *config, Fields *file) {
     mixture->scale = 1;
     if (family == FAMILY_NEMOTRON_H)
         read_nemotron_router(mixture, file);
+    else if (family_has_latents(family))
+        read_deepseek_router(mixture, file);
     else if (family >= FAMILY_QWEN3_NEXT)
         mixture->shared_width =
             fields_int(file, "shared_expert_intermediate_size", REQUIRED, 1, MAX_WIDTH);

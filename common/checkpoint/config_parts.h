@@ -12,3 +12,10 @@ void config_read_layers(ModelConfig *config, Fields *file);
 
 // `share` is the family's part of a head that rotates. Only one below 1 may be overridden.
 void config_read_rope(ModelConfig *config, Fields *file, double share, double theta);
+
+static inline bool family_has_latents(Family family) {
+    return family == FAMILY_DEEPSEEK_V3;
+}
+
+// In place of the sizes of heads and the rope's settings.
+void config_read_latent(ModelConfig *config, Fields *file);

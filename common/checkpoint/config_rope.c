@@ -108,6 +108,8 @@ void config_read_rope(ModelConfig *config, Fields *file, double share, double th
         FIELDS_FAIL(&fields, CODE_UNIMPLEMENTED,
                     "rope_type \"%.80s\" is not supported (default, linear, llama3, yarn)", kind);
     }
+    rope->sharpness =
+        pow(yarn_amplitude(rope->factor, fields_number(&fields, "mscale_all_dim", 0, 0, 1e3)), 2);
     if (file->ok && !fields.ok && fields.object)
         error_prefix(file->err, use_older ? "rope_scaling" : "rope_parameters");
     file->ok = fields.ok;

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/latents.h"
 #include "kernels/cpu/records.h"
 #include "kernels/recurrence.h"
 
@@ -72,7 +73,7 @@ static bool check_limits(const Limits *limits, Error *err) {
     if (limits->max_top > MAX_TOP_LOGPROBS)
         return FAIL(err, CODE_INVALID_ARGUMENT, "at most %d top logprobs can be reported, not %d",
                     MAX_TOP_LOGPROBS, limits->max_top);
-    return check_mixture(&limits->mixture, err);
+    return check_mixture(&limits->mixture, err) && check_latent(limits, err);
 }
 
 static bool configure(Backend *backend, const Limits *limits, Error *err) {
@@ -86,7 +87,8 @@ static bool configure(Backend *backend, const Limits *limits, Error *err) {
     // Attention keeps two sets each of queries and of partials; the sampler keeps a row of scores.
     const size_t attention = 4 * partial_bytes(limits) * MAX_TILE_ROWS;
     const size_t sampler = limits->vocab * sizeof(float);
-    cpu->scratch_bytes = ROUND_UP(MAX(attention, sampler), ENTRY_ALIGNMENT);
+    cpu->scratch_bytes =
+        ROUND_UP(MAX(MAX(attention, sampler), latent_scratch_bytes(limits)), ENTRY_ALIGNMENT);
     backend->activation_type = DTYPE_F32;
     return allocate_outcomes(cpu, err);
 }
@@ -125,9 +127,10 @@ static size_t lay_out(Workspace *work, const Cpu *cpu, void *base) {
     const Heads *heads = &limits->heads;
     const size_t slots = limits->max_slots, block_rows = MIN(BLOCK_ROWS, limits->max_rows);
     const Recurrence *shape = &limits->recurrence;
-    const int mixed =
-        MAX(heads->query * heads->size, shape->groups * shape->heads * shape->value_size);
-    const int widest = MAX(MAX(limits->hidden, limits->intermediate), mixed);
+    const int mixed = MAX(heads->query * MAX(heads->size, limits->latent.value_size),
+                          shape->groups * shape->heads * shape->value_size);
+    const int widest =
+        MAX(MAX(limits->hidden, limits->intermediate), MAX(mixed, limits->widest_projected));
     const size_t sums = cpu->ranks > 1 ? block_rows * panel_count(limits->hidden) : 0;
     Arena arena = {base, 0};
     work->slots = take(&arena, slots, sizeof(Slot));
@@ -143,11 +146,18 @@ static size_t lay_out(Workspace *work, const Cpu *cpu, void *base) {
     work->partials = take(&arena, SHARED_PARTIALS, partial_bytes(limits));
     work->scratch = take(&arena, cpu->threads, cpu->scratch_bytes);
     lay_out_experts(&work->experts, limits, &arena);
+    if (limits->latent.size > 0) {
+        work->folded_queries =
+            take(&arena, block_rows * heads->query * latent_row(limits), sizeof(float));
+        work->latent_partials =
+            take(&arena, LATENT_PARTIALS * latent_partial_floats(limits), sizeof(float));
+    }
     work->tables = take(&arena, slots * cpu->table_length, sizeof(int32_t));
     work->biases = take(&arena, slots * MAX_LOGIT_BIASES, sizeof(LogitBias));
     work->marks = take(&arena, slots * limits->vocab, sizeof(uint32_t));
     const size_t angles = limits->kv_type == KV_FLOATS ? 0 : heads->size - heads->unrotated;
-    work->angles = take(&arena, ROUND_UP(limits->max_length, SHEET) * angles, sizeof(float));
+    work->angles =
+        take(&arena, ROUND_UP((size_t)limits->max_length, SHEET) * angles, sizeof(float));
     return arena.used;
 }
 

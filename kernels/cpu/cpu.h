@@ -45,6 +45,8 @@ typedef struct {
     char *partials;         // SHARED_PARTIALS of partial_bytes
     float *angles;          // the rope table as [sheet][angle][SHEET], only with a quantized cache
     char *scratch;          // [threads][scratch_bytes]
+    float *folded_queries;  // [BLOCK_ROWS][heads.query][latent_row]
+    float *latent_partials; // LATENT_PARTIALS of latent_partial_floats
     ExpertsWork experts;
 } Workspace;
 

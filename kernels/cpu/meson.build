@@ -14,6 +14,7 @@ foreach name, flags : cpu_instruction_sets
     'vector/decoding.c', 'vector/integers.c',
     'vector/install.c', 'vector/linear.c', 'vector/product.c',
     'vector/experts.c', 'vector/router.c',
+    'vector/latent.c', 'vector/latent_keys.c',
     'vector/project.c', 'vector/recurrence.c', 'vector/sample.c', 'vector/scan.c',
     c_args: flags,
     dependencies: base,

@@ -46,6 +46,8 @@ static bool check_limits(const Gpu *gpu, const Limits *limits, Error *err) {
     if (limits->type != DTYPE_BF16 && limits->type != DTYPE_F16)
         return FAIL(err, CODE_UNIMPLEMENTED, "CUDA runs bfloat16 and float16, not %s",
                     dtype_name(limits->type));
+    if (limits->latent.size > 0)
+        return FAIL(err, CODE_UNIMPLEMENTED, "CUDA has no kernels for latent attention");
     if (size != 64 && size != 128 && size != 256)
         return FAIL(err, CODE_UNIMPLEMENTED, "CUDA runs head sizes 64, 128 and 256, not %d", size);
     if (limits->heads.unrotated % 16 != 0)

@@ -81,6 +81,23 @@ MIXED = {
     "qwen3_5": ("qwen3_5_text", {**DELTA_NET, "tie_word_embeddings": True}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {**DELTA_NET, **SHARED}),
 }
+DEEPSEEK = {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 48,
+    "q_lora_rank": 80,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 48,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 80,
+    "n_shared_experts": 2,
+    "rope_parameters": {**YARN, "mscale": 0.7, "mscale_all_dim": 1.1},
+}
+MIXED["deepseek_v3"] = ("deepseek_v3", DEEPSEEK)
 HYBRIDS = ["nemotron_h", "qwen3_next", "qwen3_5", "qwen3_5_moe"]
 
 

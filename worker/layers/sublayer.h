@@ -28,6 +28,8 @@ typedef struct {
 // Each kind of sublayer begins with this, and is one allocation.
 typedef struct Sublayer {
     void (*run)(const struct Sublayer *self, const Trunk *trunk, Backend *backend);
+    // If set, it fills entries that are made from weights. It runs after any entry has changed.
+    void (*prepare)(const struct Sublayer *self, Backend *backend);
 } Sublayer;
 
 // Where a sublayer's weights are, under "ROOTlayers.LAYER.".

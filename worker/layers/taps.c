@@ -240,6 +240,10 @@ bool taps_declare(Taps **taps, const Trunk *trunk, size_t sublayers, const Worke
     *taps = NULL;
     if (!setup->observes && activations == ROUNDING_NONE && kv == ROUNDING_NONE)
         return true;
+    if (limits->latent.size > 0)
+        return FAIL(err, CODE_UNIMPLEMENTED,
+                    "calibration, and --fake-quant of activations or kv, do not reach into latent "
+                    "attention");
     assert(limits->kv_type == KV_FLOATS || (!setup->observes && kv == ROUNDING_NONE));
     if (activations == ROUNDING_NVFP4 && !check_blocks(trunk, err))
         return false;

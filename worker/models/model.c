@@ -14,6 +14,7 @@ static const Recipe *const recipes[FAMILY_COUNT] = {
     [FAMILY_MIXTRAL] = &mixtral_recipe,
     [FAMILY_QWEN3_MOE] = &qwen3_recipe,
     [FAMILY_NEMOTRON_H] = &nemotron_h_recipe,
+    [FAMILY_DEEPSEEK_V3] = &deepseek_v3_recipe,
     [FAMILY_QWEN3_NEXT] = &qwen3_next_recipe,
     [FAMILY_QWEN3_5] = &qwen3_next_recipe,
     [FAMILY_QWEN3_5_MOE] = &qwen3_next_recipe,
@@ -23,6 +24,8 @@ static const Recipe *const recipes[FAMILY_COUNT] = {
 static void learn_names(Trunk *trunk, const Recipe *recipe) {
     Names *names = &trunk->registry->names;
     names->extras = recipe->extras;
+    names->first_extra_layer = trunk->config->layers;
+    names->extra_layers = trunk->config->prediction_layers;
     trunk->norms_add_one = recipe->norms_add_one;
     trunk->root = "model.";
     for (const char *const *root = recipe->roots; root && *root; root++)
@@ -109,9 +112,19 @@ static void run_trunk(void *context) {
         model->sublayers.items[i]->run(model->sublayers.items[i], trunk, backend);
 }
 
+// So no sleep or update has to know what depends on what.
+static void prepare_sublayers(Model *model) {
+    const Registry *registry = model->trunk.registry;
+    for (size_t i = 0; model->prepared != registry->fillings && i < model->sublayers.count; i++)
+        if (model->sublayers.items[i]->prepare)
+            model->sublayers.items[i]->prepare(model->sublayers.items[i], registry->backend);
+    model->prepared = registry->fillings;
+}
+
 void model_run(Model *model, int pick_count) {
     const Trunk *trunk = &model->trunk;
     Backend *backend = trunk->registry->backend;
+    prepare_sublayers(model);
     backend->ops->forward(backend, run_trunk, model);
 
     // Logits are made a slice at a time, so scoring a long prompt needs no more memory than

@@ -11,8 +11,9 @@ typedef struct {
     const Entry *final_norm;
     const Entry *logits; // float [max_logit_rows][ranks * vocab_shard]
     VEC(Sublayer *) sublayers;
-    Alias alias; // for the loader
-    Taps *taps;  // owned; or NULL
+    Alias alias;       // for the loader
+    Taps *taps;        // owned; or NULL
+    uint64_t prepared; // the registry's `fillings` when the sublayers last prepared
 } Model;
 
 // Declares every entry that the model needs. All arguments but the survey are borrowed for the
@@ -37,8 +38,8 @@ typedef struct {
     bool norms_add_one;
 } Recipe;
 
-extern const Recipe llama_recipe, mistral_recipe, mixtral_recipe, nemotron_h_recipe, phi3_recipe,
-    qwen2_recipe, qwen3_recipe, qwen3_next_recipe;
+extern const Recipe deepseek_v3_recipe, llama_recipe, mistral_recipe, mixtral_recipe,
+    nemotron_h_recipe, phi3_recipe, qwen2_recipe, qwen3_recipe, qwen3_next_recipe;
 
 // The usual places in a layer.
 static inline Place attention_place(int layer) {

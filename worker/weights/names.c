@@ -28,7 +28,10 @@ static const char *find_choice(const char **place, const char *name, const char 
 }
 
 bool names_is_extra(const Names *names, const char *name) {
-    const char *place;
+    const char *place = strstr(name, ".layers.");
+    const long layer = place ? strtol(place + strlen(".layers."), NULL, 10) : -1;
+    if (layer >= names->first_extra_layer && layer - names->first_extra_layer < names->extra_layers)
+        return true;
     return names->extras && find_choice(&place, tensor_name_unwrap(name).text, names->extras);
 }
 

@@ -27,6 +27,7 @@ typedef struct {
     VEC(Synonyms) synonyms;
     Bundle *bundles;
     const char *const *extras; // beginnings of names that the model has no use for; or NULL
+    int first_extra_layer, extra_layers; // nor has it for the layers with these numbers
 } Names;
 
 typedef VEC(Tensor) Tensors;

@@ -207,6 +207,7 @@ bool registry_unmap(Registry *registry, EntryClass kind, Error *err) {
 void registry_set_valid(Registry *registry, Entry *entry, bool valid) {
     if (entry->valid != valid)
         registry->invalid = valid ? registry->invalid - 1 : registry->invalid + 1;
+    registry->fillings += valid && !entry->valid;
     entry->valid = valid;
 }
 

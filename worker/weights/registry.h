@@ -13,7 +13,7 @@
 typedef enum {
     CLASS_WEIGHT,  // filled by the loader
     CLASS_SCALE,   // too; but no sleep drops it, and an update may lack it
-    CLASS_DERIVED, // rebuilt from the config
+    CLASS_DERIVED, // rebuilt from the config, or from weights by Sublayer.prepare
     CLASS_SCRATCH, // holds nothing from one mapping to the next
     CLASS_CACHE,   // KV blocks and records of state, whose contents the coordinator keeps track of
     CLASS_COUNT,
@@ -64,10 +64,11 @@ typedef struct {
 } Region;
 
 typedef struct {
-    Backend *backend; // borrowed
-    Entry *entries;   // by name, and in the order of their addresses
-    size_t invalid;   // entries that are not valid
-    bool poison;      // fill newly mapped memory with NaN
+    Backend *backend;  // borrowed
+    Entry *entries;    // by name, and in the order of their addresses
+    size_t invalid;    // entries that are not valid
+    uint64_t fillings; // how often an entry has become valid
+    bool poison;       // fill newly mapped memory with NaN
     Region regions[CLASS_COUNT];
     Names names;
 } Registry;

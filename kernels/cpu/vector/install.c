@@ -9,6 +9,9 @@ void ISA_NAME(cpu_install_vector)(Ops *ops) {
     ops->experts = cpu_experts;
     ops->project_input = cpu_project_input;
     ops->recur = cpu_recur;
+    ops->project = cpu_project;
+    ops->fold = cpu_fold;
+    ops->latent_attention = cpu_latent_attention;
     ops->head = cpu_head;
     ops->sample = cpu_sample;
 }

@@ -1,7 +1,8 @@
-// The operations that multiply the normalized residual by whole rows of a matrix: the input of
-// attention, the input of a gated MLP, and the head.
+// The operations that multiply normalized rows by whole rows of a matrix: the input of attention,
+// the input of a gated MLP, the head, and the second half of a product of low rank.
 #include "kernels/cpu/vector/heads.h"
 #include "kernels/cpu/vector/product.h"
+#include "kernels/latent.h"
 
 typedef float TileSums[TILE_ROWS][PANEL];
 
@@ -121,4 +122,23 @@ void cpu_head(Backend *backend, const HeadOp *op) {
     const Collective *collective = cpu->limits.collective;
     for (int i = 0; cpu->ranks > 1 && i < op->count; i++)
         collective->gather(collective, op->logits + i * job.stride, shard);
+}
+
+static void project_tile(const void *context, int panel, const Tile *tile) {
+    const ProjectOp *op = context;
+    const size_t width = op->output_width;
+    project((float *)op->output + tile->first * width, width, &(Linear){op->matrix}, panel, tile);
+}
+
+void cpu_project(Backend *backend, const ProjectOp *op) {
+    const Cpu *cpu = cpu_of(backend);
+    Block block = {cpu,
+                   op->input,
+                   cpu->batch->row_count,
+                   op->matrix.cols,
+                   &op->norm,
+                   .rounds = product_rounds(cpu, &op->matrix),
+                   .stride = op->input_width};
+    while (product_next_block(&block))
+        product_for_tiles(&block, panel_count(op->matrix.rows), project_tile, op);
 }

@@ -46,7 +46,7 @@ static void pack_tile(const void *context, int index, int thread) {
     const int cols = block->cols;
     for (int r = 0; r < tile.count; r++) {
         const size_t row = block->picks ? block->picks[tile.first + r].row : tile.first + r;
-        const float *x = block->input + row * cols;
+        const float *x = block->input + row * (block->stride ? block->stride : cols);
         const float scale = norm ? product_norm_scale(x, cols, norm->epsilon) : 1;
         for (int col = 0; col < ROUND_UP(cols, BRICK); col += LANES) {
             Vec value = vec_load_within(x, col, cols, 0);

@@ -18,6 +18,7 @@ typedef struct {
     const Norm *norm;  // applied while packing, or NULL
     const Pick *picks; // if not NULL, row i is row picks[i].row of the input
     bool rounds;       // it is also packed in 8 bits, which matrices of integers then use
+    int stride;        // from one row to the next, if that is not `cols`
 
     int first, count; // the rows of the current block
     int tiles;

@@ -11,6 +11,9 @@
 #define cpu_experts ISA_NAME(cpu_experts)
 #define cpu_project_input ISA_NAME(cpu_project_input)
 #define cpu_recur ISA_NAME(cpu_recur)
+#define cpu_project ISA_NAME(cpu_project)
+#define cpu_fold ISA_NAME(cpu_fold)
+#define cpu_latent_attention ISA_NAME(cpu_latent_attention)
 #define cpu_head ISA_NAME(cpu_head)
 #define cpu_sample ISA_NAME(cpu_sample)
 
@@ -21,5 +24,8 @@ void cpu_project_add(Backend *backend, const ProjectAddOp *op);
 void cpu_experts(Backend *backend, const ExpertsOp *op);
 void cpu_project_input(Backend *backend, const ProjectInputOp *op);
 void cpu_recur(Backend *backend, const RecurOp *op);
+void cpu_project(Backend *backend, const ProjectOp *op);
+void cpu_fold(Backend *backend, const FoldOp *op);
+void cpu_latent_attention(Backend *backend, const LatentAttentionOp *op);
 void cpu_head(Backend *backend, const HeadOp *op);
 void cpu_sample(Backend *backend, const SampleOp *op);
