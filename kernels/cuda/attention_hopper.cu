@@ -15,7 +15,7 @@
 // If the keys lack their bias, a stage of the rope table's drifts follows each stage of keys.
 //
 // Both widths run the same instructions on a row, so that decoding and prefill round alike.
-#include "kernels/cuda/ptx_hopper.cuh"
+#include "kernels/cuda/ring.cuh"
 #include "kernels/cuda/softmax.cuh"
 
 namespace {
@@ -31,17 +31,6 @@ struct Task {
     Keys keys;
     Chunks chunks;
     int kv_head;
-};
-
-// The barriers of a buffer that one side fills and the other reads.
-struct Buffer {
-    uint64_t filled, emptied;
-};
-
-// A place in a ring of buffers, and the parity of the lap.
-struct Cursor {
-    int index = 0;
-    uint32_t lap = 0;
 };
 
 struct KeyStages {
@@ -96,29 +85,6 @@ struct Scales {
 
 DEVICE Control &control() {
     return *(Control *)shared_memory();
-}
-
-// Returns the cursor as it was.
-DEVICE Cursor advance(Cursor &cursor, int count) {
-    const Cursor before = cursor;
-    if (++cursor.index == count)
-        cursor = {0, cursor.lap ^ 1};
-    return before;
-}
-
-DEVICE void wait_until_filled(const Buffer *ring, Cursor at) {
-    wait_for_phase(shared_address(&ring[at.index].filled), at.lap);
-}
-
-DEVICE void wait_until_emptied(const Buffer *ring, Cursor at) {
-    wait_for_phase(shared_address(&ring[at.index].emptied), at.lap ^ 1);
-}
-
-// One arrival, for all that the warp has done so far.
-DEVICE void arrive_as_warp(const uint64_t &barrier) {
-    __syncwarp();
-    if (threadIdx.x % WARP == 0)
-        arrive(shared_address(&barrier));
 }
 
 template <typename S>
@@ -602,13 +568,6 @@ DEVICE void run_worker(const AttentionArgs &args, int group) {
 }
 
 // ---- The block
-
-DEVICE void init_buffers(Buffer *buffers, int count, int writers, int readers) {
-    for (int i = 0; i < count; i++) {
-        init_barrier(shared_address(&buffers[i].filled), writers);
-        init_barrier(shared_address(&buffers[i].emptied), readers);
-    }
-}
 
 template <typename S>
 static __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)

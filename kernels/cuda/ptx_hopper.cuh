@@ -6,6 +6,7 @@
 #include "kernels/cuda/ptx.cuh"
 
 // ---- Barriers in shared memory. A phase ends when all arrivals and all expected bytes are in.
+// Earlier GPUs have them too, but count no bytes.
 
 DEVICE void init_barrier(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals)
@@ -21,13 +22,18 @@ DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
                  : "memory");
 }
 
+#if __CUDA_ARCH__ >= 900
+#define TRY_PHASE "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+#else
+#define TRY_PHASE                                                                                  \
+    "mbarrier.test_wait.parity.shared::cta.b64 ended, [%0], %1;\n@!ended nanosleep.u32 20;\n"
+#endif
+
 // For a whole warp. A new barrier counts as having ended a phase of parity 1.
 DEVICE void wait_for_phase(uint32_t barrier, uint32_t parity) {
     asm volatile("{\n"
                  ".reg .pred ended;\n"
-                 "again:\n"
-                 "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
-                 "@!ended bra again;\n"
+                 "again:\n" TRY_PHASE "@!ended bra again;\n"
                  "}" ::"r"(barrier),
                  "r"(parity)
                  : "memory");

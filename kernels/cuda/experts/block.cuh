@@ -4,6 +4,7 @@
 #include "kernels/cuda/experts/kernels.h"
 #include "kernels/cuda/experts/ptx_tiles.cuh"
 #include "kernels/cuda/quantized/chunk.cuh"
+#include "kernels/cuda/ring.cuh"
 
 constexpr int GROUP = 4 * WARP; // a warpgroup
 constexpr int UNITS = 8;        // of a tile: one for each multiplying warp
@@ -50,17 +51,6 @@ struct Task {
     int32_t uses[S::ROWS], inputs[S::ROWS];
 };
 
-// The barriers of a buffer that one side fills and the other reads.
-struct Buffer {
-    uint64_t filled, emptied;
-};
-
-// A place in a ring of buffers, and the parity of the lap.
-struct Cursor {
-    int index = 0;
-    uint32_t lap = 0;
-};
-
 template <typename S>
 struct Control {
     alignas(16) uint16_t outputs[2][S::PASS_ROWS][OUTPUT_STRIDE]; // of each warpgroup
@@ -74,31 +64,8 @@ DEVICE Control<S> &control(const Job &job) {
     return *(Control<S> *)(shared_memory() + job.cut.stages * job.cut.stage_bytes);
 }
 
-// Returns the cursor as it was.
-DEVICE Cursor advance(Cursor &cursor, int count) {
-    const Cursor before = cursor;
-    if (++cursor.index == count)
-        cursor = {0, cursor.lap ^ 1};
-    return before;
-}
-
 DEVICE Cursor task_cursor(unsigned number) {
     return {(int)(number % TASKS), number / TASKS % 2};
-}
-
-DEVICE void wait_until_filled(const Buffer *ring, Cursor at) {
-    await_phase(shared_address(&ring[at.index].filled), at.lap);
-}
-
-DEVICE void wait_until_emptied(const Buffer *ring, Cursor at) {
-    await_phase(shared_address(&ring[at.index].emptied), at.lap ^ 1);
-}
-
-// One arrival, for all that the warp has done so far.
-DEVICE void arrive_as_warp(const uint64_t &barrier) {
-    __syncwarp();
-    if (threadIdx.x % WARP == 0)
-        arrive(shared_address(&barrier));
 }
 
 template <typename S, typename Do>

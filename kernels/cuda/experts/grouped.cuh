@@ -15,13 +15,6 @@
 #include "kernels/cuda/experts/multiplier.cuh"
 #include "kernels/cuda/experts/planner.cuh"
 
-DEVICE void init_buffers(Buffer *buffers, int count, int writers, int readers) {
-    for (int i = threadIdx.x; i < count; i += WARP) {
-        init_barrier(shared_address(&buffers[i].filled), writers);
-        init_barrier(shared_address(&buffers[i].emptied), readers);
-    }
-}
-
 template <typename S>
 static __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
     grouped_product(const __grid_constant__ Job job) {
@@ -33,12 +26,11 @@ static __global__ void __launch_bounds__(S::THREADS, S::BLOCKS)
     if (shared_address(shared_memory()) % ATOM_BYTES != 0)
         __trap();
     const int warp = uniform(threadIdx.x / WARP);
-    if (warp == 0) {
+    if (threadIdx.x == 0) {
         Control<S> &shared = control<S>(job);
         init_buffers(shared.stages, job.cut.stages, GROUP, UNITS);
         init_buffers(shared.announcements, TASKS, 1, FIRST_PLANNER / WARP);
-        if (threadIdx.x == 0)
-            init_barrier(shared_address(&shared.task_wanted), 1);
+        init_barrier(shared_address(&shared.task_wanted), 1);
     }
     __syncthreads();
 

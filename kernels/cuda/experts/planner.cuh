@@ -127,7 +127,7 @@ DEVICE void run_planner(const Job &job) {
             prefetch_tile<S>(job, shared.tasks[0]);
         unsigned drawn = 0;
         if (items > (int)gridDim.x) {
-            await_phase(shared_address(&shared.task_wanted), done % 2);
+            wait_for_phase(shared_address(&shared.task_wanted), done % 2);
             if (threadIdx.x % WARP == 0)
                 drawn = atomicAdd(&job.routes.counters->drawn[job.number].value, 1U);
         }

@@ -1,26 +1,9 @@
 // The instructions that only the experts' kernels use. The emulator replaces this header as it does
-// ptx.cuh. Barriers in shared memory exist before Hopper too.
+// ptx.cuh.
 #ifndef ROUSE_PTX_TILES_CUH
 #define ROUSE_PTX_TILES_CUH
 
 #include "kernels/cuda/ptx_hopper.cuh"
-
-// wait_for_phase, on any GPU.
-DEVICE void await_phase(uint32_t barrier, uint32_t parity) {
-#if __CUDA_ARCH__ >= 900
-    wait_for_phase(barrier, parity);
-#else
-    asm volatile("{\n"
-                 ".reg .pred ended;\n"
-                 "again:\n"
-                 "mbarrier.test_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
-                 "@!ended nanosleep.u32 20;\n"
-                 "@!ended bra again;\n"
-                 "}" ::"r"(barrier),
-                 "r"(parity)
-                 : "memory");
-#endif
-}
 
 // The thread's arrival, once all the copies that it has started are done.
 DEVICE void arrive_after_copies(uint32_t barrier) {

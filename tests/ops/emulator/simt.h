@@ -242,10 +242,6 @@ DEVICE uint32_t mask_onto(uint32_t bits, uint32_t mask, uint32_t base) {
 
 using emulator::arrive_after_copies;
 
-DEVICE void await_phase(uint32_t barrier, uint32_t parity) {
-    emulator::wait_for_phase(barrier, parity);
-}
-
 DEVICE void copy_ahead(uint32_t shared, const void *global, bool wanted) {
     copy_async(shared, global, wanted);
 }
