@@ -70,19 +70,22 @@ struct Rows {
     int row_bytes;
 };
 
-DEVICE Operand load_square(const Rows &rows, int place) {
-    const int lane = threadIdx.x % WARP;
-    Operand out;
-    load_matrices(out.at, rows.start + lane % 16 * rows.row_bytes + lane / 16 * 16 + place * 2);
-    return out;
-}
+// The second operand of a product wants its middle registers the other way round. Loading them so
+// spares the moves.
+enum Role { FIRST, SECOND };
 
-DEVICE Operand load_transposed(const Rows &rows, int place) {
-    const int lane = threadIdx.x % WARP, row = lane / 16 * 8 + lane % 8;
-    Operand out;
-    load_matrices_transposed(out.at,
-                             rows.start + row * rows.row_bytes + lane / 8 % 2 * 16 + place * 2);
-    return out;
+template <Role ROLE, bool TRANSPOSED = false>
+DEVICE Operand load_square(const Rows &rows, int place) {
+    const int lane = threadIdx.x % WARP, low = lane / 8 % 2, high = lane / 16;
+    const bool down_first = (ROLE == FIRST) != TRANSPOSED;
+    const uint32_t from = rows.start + ((down_first ? low : high) * 8 + lane % 8) * rows.row_bytes +
+                          (down_first ? high : low) * 16 + place * 2;
+    uint32_t out[4];
+    if (TRANSPOSED)
+        load_matrices_transposed(out, from);
+    else
+        load_matrices(out, from);
+    return {{out[0], out[ROLE == FIRST ? 1 : 2], out[ROLE == FIRST ? 2 : 1], out[3]}};
 }
 
 // ---- Tokens in shared memory: the query, the key, the block's values and the head's pace. The
@@ -104,8 +107,26 @@ DEVICE Slice find_slice(const RecurArgs &args, int head, int first_column, int c
             args.layout.paces + head * PACE_PLACES, columns};
 }
 
-// Eight threads start to copy a span's token number `offset`. One before the span is pending in its
-// record, and one past `length` is zeros.
+// Eight threads start to copy a token. What is not wanted becomes zeros.
+template <int KEYS>
+DEVICE void copy_slice(uint32_t to, const uint16_t *token, const Slice &slice, bool wants_query,
+                       bool wants_rest) {
+    const int own = threadIdx.x % 8 * 8;
+#pragma unroll
+    for (int i = 0; i < KEYS; i += 64) {
+        copy_async(to + 2 * (own + i), token + (slice.query + own) + i, wants_query);
+        copy_async(to + 2 * (KEYS + own + i), token + (slice.key + own) + i, wants_rest);
+    }
+#pragma unroll
+    for (int i = 0; i < MAX_VALUE_SIZE; i += 64)
+        if (own + i < slice.columns)
+            copy_async(to + 2 * (2 * KEYS + own + i), token + (slice.values + own) + i, wants_rest);
+    if (own == 0)
+        copy_async(to + 2 * (2 * KEYS + slice.columns), token + slice.pace, wants_rest);
+}
+
+// The same for a span's token number `offset`. One before the span is pending in its record, and
+// one past its length is zeros.
 template <int KEYS>
 DEVICE void copy_token(uint32_t to, const RecurArgs &args, const Slice &slice, const Span &span,
                        int offset) {
@@ -114,19 +135,7 @@ DEVICE void copy_token(uint32_t to, const RecurArgs &args, const Slice &slice, c
     const int slot = (span.first_position + offset) & (CHUNK_TOKENS - 1);
     const uint16_t *token = is_pending ? pending_at(args, span.state_from, slot)
                                        : token_at(args, is_new ? span.first_row + offset : 0);
-    const bool present = is_new || is_pending;
-    const int own = threadIdx.x % 8 * 8;
-#pragma unroll
-    for (int i = 0; i < KEYS; i += 64) {
-        copy_async(to + 2 * (own + i), token + slice.query + own + i, is_new);
-        copy_async(to + 2 * (KEYS + own + i), token + slice.key + own + i, present);
-    }
-#pragma unroll
-    for (int i = 0; i < MAX_VALUE_SIZE; i += 64)
-        if (own + i < slice.columns)
-            copy_async(to + 2 * (2 * KEYS + own + i), token + slice.values + own + i, present);
-    if (own == 0)
-        copy_async(to + 2 * (2 * KEYS + slice.columns), token + slice.pace, present);
+    copy_slice<KEYS>(to, token, slice, is_new, is_new || is_pending);
 }
 
 // ---- What a chunk's tokens do to each other. One warp works it out for all of the head's.
@@ -196,10 +205,10 @@ DEVICE void make_mix(Mix &mix, const char *tokens, int row_bytes, float skip) {
     Square scores = {}, overlaps = {};
 #pragma unroll
     for (int key = 0; key < KEYS; key += 16) {
-        const Operand keys = load_square(rows, KEYS + key);
-        add_product(scores, load_square(rows, key), keys);
+        const Operand keys = load_square<SECOND>(rows, KEYS + key);
+        add_product(scores, load_square<FIRST>(rows, key), keys);
         if (KIND == RECURRENCE_DELTA)
-            add_product(overlaps, keys, keys);
+            add_product(overlaps, load_square<FIRST>(rows, KEYS + key), keys);
     }
     add_up_decays<KIND>(mix, tokens, row_bytes);
 #pragma unroll
@@ -252,50 +261,60 @@ DEVICE void store_state(float4 *to, const State<KEYS> &state) {
     }
 }
 
+// Takes sixteen keys of the state to the chunk's end. `carried` is D[last] U, transposed.
+template <int KEYS>
+DEVICE void carry(Square &state, const Rows &rows, int key, float gain, const Operand &carried) {
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        state.at[i / 4][i % 4] *= gain;
+    add_product(state, carried, load_square<SECOND, true>(rows, KEYS + key));
+}
+
+// The delta net's U, from V and K S. All three are transposed.
+DEVICE Square solve_changes(const Mix &mix, Square values, const Square &recalled) {
+    const Square decayed = times_columns(recalled, mix.gains);
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        values.at[i / 4][i % 4] -= decayed.at[i / 4][i % 4];
+    const Rows solver = {shared_address(mix.solver), sizeof mix.solver[0]};
+    Square changes = {};
+    add_product(changes, narrowed(values), load_square<SECOND>(solver, 0));
+    return changes;
+}
+
 // Returns Y for the warp's columns, which start at `column` of the block's. The state moves on only
-// if the chunk is whole.
-template <RecurrenceKind KIND, int KEYS>
-DEVICE Operand run_chunk(State<KEYS> &state, const Mix &mix, const Rows &rows, int column,
-                         bool is_whole) {
-    Square outputs = {}, recalled = {}; // Q S, and K S transposed
+// if the chunk is WHOLE. Mamba2's does so while it is read, which fills the waits of the sum Q S.
+template <RecurrenceKind KIND, bool WHOLE, int KEYS>
+DEVICE Operand run_chunk(State<KEYS> &state, const Mix &mix, const Rows &rows, int column) {
+    const float gain = mix.gains[CHUNK_TOKENS - 1];
+    Operand changes = load_square<SECOND, true>(rows, 2 * KEYS + column);
+    const Square values = widened(changes);
+    Operand carried = narrowed(times_columns(values, mix.carries));
+    Square outputs = {}, recalled = {};
 #pragma unroll
     for (int i = 0; i < KEYS / 16; i++) {
         const Operand part = narrowed(state.at[i]);
         if (KIND == RECURRENCE_DELTA)
-            add_product(recalled, part, load_square(rows, KEYS + 16 * i));
-        add_product(outputs, load_square(rows, 16 * i), part);
+            add_product(recalled, part, load_square<SECOND>(rows, KEYS + 16 * i));
+        add_product(outputs, load_square<FIRST>(rows, 16 * i), part);
+        if (KIND == RECURRENCE_MAMBA2 && WHOLE)
+            carry<KEYS>(state.at[i], rows, 16 * i, gain, carried);
     }
-
-    Operand operand = load_transposed(rows, 2 * KEYS + column); // U, transposed like `changes`
-    Square changes = widened(operand);
     if (KIND == RECURRENCE_DELTA) {
-        recalled = times_columns(recalled, mix.gains);
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            recalled.at[i / 4][i % 4] = changes.at[i / 4][i % 4] - recalled.at[i / 4][i % 4];
-        changes = {};
-        const Rows solver = {shared_address(mix.solver), sizeof mix.solver[0]};
-        add_product(changes, narrowed(recalled), load_square(solver, 0));
-        operand = narrowed(changes);
+        const Square solved = solve_changes(mix, values, recalled);
+        changes = narrowed(solved);
+        carried = narrowed(times_columns(solved, mix.carries));
     }
 
 #pragma unroll
     for (int i = 0; i < 8; i++)
         outputs.at[i / 4][i % 4] *= mix.gains[square_row(i % 4)];
     const uint4 scores = mix.scores[threadIdx.x % WARP];
-    add_product(outputs, {{scores.x, scores.y, scores.z, scores.w}}, operand);
-
-    if (is_whole) {
-        const Operand carried = narrowed(times_columns(changes, mix.carries));
-        const float gain = mix.gains[CHUNK_TOKENS - 1];
+    add_product(outputs, {{scores.x, scores.y, scores.z, scores.w}}, changes);
 #pragma unroll
-        for (int i = 0; i < KEYS / 16; i++) {
-#pragma unroll
-            for (int j = 0; j < 8; j++)
-                state.at[i].at[j / 4][j % 4] *= gain;
-            add_product(state.at[i], carried, load_transposed(rows, KEYS + 16 * i));
-        }
-    }
+    for (int i = 0; i < KEYS / 16; i++)
+        if (KIND == RECURRENCE_DELTA && WHOLE)
+            carry<KEYS>(state.at[i], rows, 16 * i, gain, carried);
     return narrowed(outputs);
 }
 

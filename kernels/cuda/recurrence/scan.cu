@@ -19,29 +19,53 @@ struct Job : RecurArgs {
 
 } // namespace
 
-// From the span's token number `first` on, in whole chunks.
+// From the span's token number `first` on, in whole chunks. A warp has its scheduler to itself, so
+// nothing hides its arithmetic: the stages within a span get by with little.
 template <int KEYS>
 DEVICE void copy_stage(const Job &job, const char *stage, const Slice &slice, const Span &span,
                        int first) {
-    const int row_bytes = SLICE_ROW_BYTES(KEYS, job.columns);
-    const int chunks = min(job.stage_chunks, CEIL_DIV(span.length - first, CHUNK_TOKENS));
-    for (int row = threadIdx.x / 8; row < chunks * CHUNK_TOKENS; row += job.columns / 4)
-        copy_token<KEYS>(shared_address(stage + row * row_bytes), job, slice, span, first + row);
+    const int row_bytes = SLICE_ROW_BYTES(KEYS, job.columns), step = job.columns / 4;
+    const int rows =
+        min(job.stage_chunks * CHUNK_TOKENS, ROUND_UP(span.length - first, CHUNK_TOKENS));
+    int row = threadIdx.x / 8;
+    uint32_t to = shared_address(stage) + row * row_bytes;
+    if (first >= 0 && first + rows <= span.length) {
+        const uint16_t *token = token_at(job, span.first_row + first + row);
+#pragma unroll 1
+        for (; row < rows; row += step, to += step * row_bytes, token += step * job.layout.width)
+            copy_slice<KEYS>(to, token, slice, true, true);
+    }
+#pragma unroll 1
+    for (; row < rows; row += step, to += step * row_bytes)
+        copy_token<KEYS>(to, job, slice, span, first + row);
     commit_copies();
 }
 
-// Neighbouring lanes trade pairs, so that four of them write a token's 32 bytes at once.
-DEVICE void store_outputs(const Job &job, const Span &span, int first, int head, int column,
-                          const Operand &y) {
+// Where a lane writes its next four values of y. Neighbours trade pairs, so that four lanes write a
+// token's 32 bytes at once.
+struct Writer {
+    uint16_t *to;
+    int offset, step; // among the span's tokens; and the places of eight rows
+};
+
+DEVICE Writer first_writer(const Job &job, const Span &span, int first, int head, int column) {
+    const int width = job.shape.groups * job.shape.heads * job.shape.value_size;
+    const int offset = first + square_row(0), own = threadIdx.x % 2 * 8 + threadIdx.x % 4 / 2 * 4;
+    return {output_at(job, span.first_row, head) + (offset * width + column + own), offset,
+            8 * width};
+}
+
+DEVICE void write_chunk(Writer &writer, const Span &span, const Operand &y) {
     const bool odd = threadIdx.x % 2;
-    column += odd * 8 + threadIdx.x % 4 / 2 * 4;
+    uint32_t others[2];
 #pragma unroll
-    for (int i = 0; i < 2; i++) {
-        const uint32_t other = __shfl_xor_sync(ALL_LANES, odd ? y.at[i] : y.at[2 + i], 1);
-        const int offset = first + square_row(2 * i);
-        if (offset >= 0 && offset < span.length)
-            *(uint2 *)(output_at(job, span.first_row + offset, head) + column) =
-                odd ? uint2{other, y.at[2 + i]} : uint2{y.at[i], other};
+    for (int i = 0; i < 2; i++)
+        others[i] = __shfl_xor_sync(ALL_LANES, odd ? y.at[i] : y.at[2 + i], 1);
+#pragma unroll
+    for (int i = 0; i < 2; i++, writer.to += writer.step, writer.offset += 8) {
+        const uint2 four = {odd ? others[i] : y.at[i], odd ? y.at[2 + i] : others[i]};
+        if ((unsigned)writer.offset < (unsigned)span.length)
+            *(uint2 *)writer.to = four;
     }
 }
 
@@ -61,6 +85,7 @@ DEVICE void scan_part(const Job &job, const Span &span, int head, int first_colu
     State<KEYS> state = {};
     if (span.state_from != STATE_EMPTY)
         load_state(state, state_at<KEYS>(job, span.state_from, head, column));
+    Writer writer = first_writer(job, span, -pending, head, column);
 
     for (int first = -pending, turn = 0; first < span.length; first += stage_tokens, turn ^= 1) {
         const char *stage = stages + turn * job.stage_chunks * chunk_bytes;
@@ -74,17 +99,12 @@ DEVICE void scan_part(const Job &job, const Span &span, int head, int first_colu
             make_mix<KIND, KEYS>(mixes[c], stage + c * chunk_bytes, row_bytes, skip);
         __syncthreads();
 
-        // Whole chunks are straight code, so that reading the matrix overlaps with changing it.
-        const auto run = [&](int c, bool is_whole) {
-            const Rows rows = {shared_address(stage + c * chunk_bytes), row_bytes};
-            store_outputs(job, span, first + c * CHUNK_TOKENS, head, column,
-                          run_chunk<KIND>(state, mixes[c], rows, warp * 16, is_whole));
-        };
+        Rows rows = {shared_address(stage), row_bytes};
 #pragma unroll 1
-        for (int c = 0; c < whole; c++)
-            run(c, true);
+        for (int c = 0; c < whole; c++, rows.start += chunk_bytes)
+            write_chunk(writer, span, run_chunk<KIND, true>(state, mixes[c], rows, warp * 16));
         if (tokens % CHUNK_TOKENS != 0)
-            run(whole, false);
+            write_chunk(writer, span, run_chunk<KIND, false>(state, mixes[whole], rows, warp * 16));
     }
     if (pending + span.length >= CHUNK_TOKENS || span.state_from != span.state_to)
         store_state(state_at<KEYS>(job, span.state_to, head, column), state);

@@ -191,7 +191,8 @@ DEVICE void update_head(const Job &job, const Item &item, Shared &shared) {
     __syncthreads();
 
     const Rows rows = {shared_address(item.tokens), item.row_bytes};
-    const Operand y = run_chunk<KIND>(state, shared.mix, rows, column, is_whole);
+    const Operand y = is_whole ? run_chunk<KIND, true>(state, shared.mix, rows, column)
+                               : run_chunk<KIND, false>(state, shared.mix, rows, column);
     store_row((job.finishes ? shared.y : output_at(job, span.first_row, item.head)) + column, y,
               item.slot);
     if (is_whole || moves(span))
