@@ -173,4 +173,8 @@ DEVICE float fast_exp2(float x) {
     return y;
 }
 
+DEVICE float fast_inverse_root(float x) {
+    return rsqrtf(x);
+}
+
 #endif

@@ -8,3 +8,9 @@ if have_emulator
              dependencies: [ops_deps, emulated_cuda_kernels])
   executable('bench_ops_emulated', 'ops.c', dependencies: [ops_deps, emulated_cuda_kernels])
 endif
+executable('bench_recurrence', 'recurrence.c', mixer_sources,
+           dependencies: [ops_deps, cuda_kernels, openmp])
+if have_emulator
+  executable('bench_recurrence_emulated', 'recurrence.c', mixer_sources,
+             dependencies: [ops_deps, emulated_cuda_kernels])
+endif

@@ -148,6 +148,7 @@ static MixerPlan with_defaults(MixerPlan plan) {
     plan.max_rows = plan.max_rows ? plan.max_rows : 256;
     plan.max_length = plan.max_length ? plan.max_length : 512;
     plan.sequences = plan.sequences ? plan.sequences : 8;
+    plan.hidden = plan.hidden ? plan.hidden : 128;
     return plan;
 }
 
@@ -161,7 +162,7 @@ Limits mixer_limits(const MixerPlan *plan) {
         .max_length = full.max_length,
         .block_size = 16,
         .max_logit_rows = 1,
-        .hidden = 128,
+        .hidden = full.hidden,
         .vocab = 16,
         .sampled_vocab = 16,
         .vocab_shard = 16,
@@ -252,7 +253,7 @@ float *mixer_outputs(const Mixer *mixer, int sequence) {
 }
 
 // What no signal has is NaN.
-static void put_inputs(const Mixer *mixer, const Stretch *stretches, int count) {
+void mixer_put_inputs(const Mixer *mixer, const Stretch *stretches, int count) {
     const MixerPlan *plan = &mixer->plan;
     const size_t floats = (size_t)plan->max_rows * mixer->op.width;
     float *inputs = NEW_ARRAY(float, floats), *row = inputs;
@@ -298,7 +299,7 @@ void mixer_step(Mixer *mixer, const Stretch *stretches, int count) {
         const Stretch *s = &stretches[i];
         spans[i] = (Span){i, row, s->length, s->position, s->from, s->to};
     }
-    put_inputs(mixer, stretches, count);
+    mixer_put_inputs(mixer, stretches, count);
     rig_fill(mixer->rig, mixer->op.output, 0xff, mixer->plan.max_rows * width * dtype_size(type));
     run_step(mixer->rig, spans, count, recur, mixer);
     for (int i = 0; i < count; i++) {

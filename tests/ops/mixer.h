@@ -13,7 +13,7 @@ typedef struct {
     int first_group;  // of the whole model's
     bool interleaved; // a group's signals lie together, as in Qwen3-Next
     // These have defaults where they are 0.
-    int max_rows, max_length, sequences; // 256, 512, 8
+    int max_rows, max_length, sequences, hidden; // 256, 512, 8, 128
 } MixerPlan;
 
 // Tokens of a sequence in one step.
@@ -38,6 +38,9 @@ Limits mixer_limits(const MixerPlan *plan);
 // Takes the back end over.
 Mixer *mixer_open(Backend *backend, const MixerPlan *plan);
 void mixer_close(Mixer *mixer);
+
+// Writes the input of such a step, which may have any number of stretches.
+void mixer_put_inputs(const Mixer *mixer, const Stretch *stretches, int count);
 
 void mixer_step(Mixer *mixer, const Stretch *stretches, int count);
 

@@ -72,7 +72,7 @@ DEVICE void load_floats(float (&out)[COUNT], const float *from) {
 
 // An overflow would give a scale of 0, and so a row of zeros that looks healthy.
 DEVICE float inverse_root(float squares) {
-    return squares == INFINITY ? NAN : 1 / sqrtf(squares);
+    return squares == INFINITY ? NAN : fast_inverse_root(squares);
 }
 
 // ---- The convolutions
@@ -233,7 +233,7 @@ DEVICE float apply_gates(const Recurrence &shape, Eight &y, const Eight &gates) 
 DEVICE void store_normalized(const RecurArgs &args, uint16_t *to, Eight y, const Eight &weights,
                              float squares) {
     const int count = NORM_HEADS(args.shape) * args.shape.value_size;
-    const float scale = inverse_root(squares / count + args.op.norm.epsilon);
+    const float scale = inverse_root(__fdividef(squares, count) + args.op.norm.epsilon);
 #pragma unroll
     for (int i = 0; i < 8; i++)
         y.at[i] = y.at[i] * scale * weights.at[i];

@@ -215,6 +215,10 @@ DEVICE float fast_exp2(float x) {
     return x < -126 ? 0 : exp2f(x);
 }
 
+DEVICE float fast_inverse_root(float x) {
+    return 1 / sqrtf(x);
+}
+
 // As in quantized/ptx_pairs.cuh.
 
 template <DType TYPE>
