@@ -33,7 +33,7 @@ static float input_of(DType type, int sequence, int position, Signal signal, siz
     if (position < 0)
         return 0;
     const float value =
-        random_value(1000 + sequence * SIGNAL_COUNT + signal, (uint64_t)position << 32 | channel);
+        random_value(1000 + sequence * SIGNAL_COUNT + signal, position * 0x100000000U + channel);
     return rounded_to(type, signal == SIGNAL_STEP ? 3 * value : value);
 }
 

@@ -36,7 +36,7 @@ typedef struct {
 Limits mixer_limits(const MixerPlan *plan);
 
 // Takes the back end over.
-Mixer *mixer_open(Backend *backend, const MixerPlan *plan);
+Mixer *mixer_open(Backend *backend, const MixerPlan *given);
 void mixer_close(Mixer *mixer);
 
 // Writes the input of such a step, which may have any number of stretches.
