@@ -9,6 +9,7 @@ from .baselines import Ceiling, Transformers
 from .bench import PRODUCT_CEILING, READ_CEILING, Part
 from .experts import EXPERTS_PARTS
 from .kernels import Attention, Batch, Kernel, Linear, PeerKernel, Step
+from .recurrence import RECURRENT_KERNELS
 from .serving import Cost, Idle, Launch, Serving
 
 CEILINGS = (
@@ -152,4 +153,5 @@ PARTS = (
     Part("kernels", "Rouse's kernels", KERNELS + CACHE_KERNELS, needs=("pytorch",)),
     Part("steps", "Where a step's time goes", STEPS),
     *EXPERTS_PARTS,
+    Part("recurrence", "A recurrent layer", RECURRENT_KERNELS),
 )
