@@ -7,6 +7,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "common/clock.h"
+
 static char process_name[32] = "rouse";
 
 void open_standard_descriptors(void) {
@@ -44,6 +46,16 @@ void log_line(const char *level, const char *format, ...) {
     }
     line[length++] = '\n';
     fwrite(line, 1, length, stderr);
+}
+
+bool log_allows(LogQuota *quota) {
+    enum { LINES = 10, SECONDS = 60 };
+    if (quota->lines == 0 || clock_seconds() > quota->since + SECONDS)
+        *quota = (LogQuota){clock_seconds()};
+    if (quota->lines == LINES)
+        log_warning("more refusals of this kind are not logged for up to a minute");
+    quota->lines += quota->lines <= LINES;
+    return quota->lines <= LINES;
 }
 
 ByteSize byte_size(size_t bytes) {

@@ -20,6 +20,15 @@ void log_line(const char *level, const char *format, ...) PRINTF_LIKE(2);
 #define log_warning(...) log_line("warning", __VA_ARGS__)
 #define log_error(...) log_line("error", __VA_ARGS__)
 
+// For a line that strangers can cause, as often as they like.
+typedef struct {
+    double since;
+    int lines;
+} LogQuota;
+
+// True ten times a minute at most.
+bool log_allows(LogQuota *quota);
+
 // A size for people, such as "256.6 MiB": `log_info("%s", byte_size(n).text)`.
 typedef struct {
     char text[24];

@@ -5,10 +5,10 @@ base = declare_dependency(
   dependencies: math,
 )
 
-common_needs = [base, jansson, zmq, protobuf_c, libevent, threads]
+common_needs = [base, jansson, zmq, protobuf_c, libevent, libcrypto, threads]
 common = declare_dependency(
   link_with: static_library('common',
-    'alloc.c', 'capacity.c', 'json.c', 'log.c', 'progress.c', 'router.c', 'wire.c',
+    'alloc.c', 'capacity.c', 'gate.c', 'json.c', 'keys.c', 'log.c', 'progress.c', 'router.c', 'wire.c',
     'checkpoint/checkpoint.c', 'checkpoint/gguf.c', 'checkpoint/gguf_model.c',
     'checkpoint/gguf_names.c', 'checkpoint/gguf_values.c', 'checkpoint/model_files.c',
     'checkpoint/config.c', 'checkpoint/config_latent.c', 'checkpoint/config_layers.c',

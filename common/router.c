@@ -2,7 +2,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -10,11 +12,13 @@
 
 #include "common/alloc.h"
 #include "common/clock.h"
+#include "common/gate.h"
 #include "common/number.h"
 
 enum {
     MESSAGES_PER_TURN = 256, // then, or after a millisecond, the rest of the loop gets its turn
     SUSPECT_PROBES = 50,     // a millisecond apart: ZeroMQ forgets a peer a little after the event
+    CURVE_OVERHEAD = 33,     // bytes that encryption adds to a frame
     FRAME_OVERHEAD = 256,    // about what ZeroMQ and malloc add to a queued frame
 };
 
@@ -44,8 +48,9 @@ struct Router {
     int lock; // of an ipc path, or -1
     char endpoint[256];
     RouterEvents events;
+    Gate gate;
     Peer *peers;
-    struct event *readable, *monitor_readable, *again, *check, *sweep;
+    struct event *readable, *monitor_readable, *gate_readable, *again, *check, *sweep;
 };
 
 static void backlog_drop(Backlog *backlog, size_t amount) {
@@ -217,12 +222,22 @@ static void on_check(evutil_socket_t descriptor, short what, void *context) {
 static void on_monitor(evutil_socket_t descriptor, short what, void *context) {
     (void)descriptor, (void)what;
     Router *router = context;
-    for (int closed; socket_next_event(router->monitor, &closed, ZMQ_DONTWAIT);) {
+    for (int event, value; (event = socket_next_event(router->monitor, &value, ZMQ_DONTWAIT));) {
+        if (event == ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL) {
+            gate_note_failure(&router->gate, router->endpoint, value);
+            continue;
+        }
         for (Peer *peer = router->peers; peer; peer = peer->hh.next)
-            if (peer->descriptor == closed)
+            if (peer->descriptor == value)
                 peer->suspicion = SUSPECT_PROBES;
         soon(router->check, 0);
     }
+}
+
+static void on_gate(evutil_socket_t descriptor, short what, void *context) {
+    (void)descriptor, (void)what;
+    Router *router = context;
+    gate_answer(&router->gate, router->endpoint);
 }
 
 static void on_sweep(evutil_socket_t descriptor, short what, void *context) {
@@ -281,8 +296,19 @@ static bool check_endpoint(const char *endpoint, Error *err) {
                 endpoint);
 }
 
-Router *router_bind(struct event_base *loop, const char *endpoint, size_t max_frame_bytes,
-                    RouterEvents events, Error *err) {
+// No one can take the name beforehand, since no one can guess it.
+static int bind_socket(void *socket, const char *endpoint) {
+    if (strcmp(endpoint, "ipc://@*") != 0)
+        return zmq_bind(socket, endpoint);
+    uint64_t number;
+    memcpy(&number, key_random().bytes, sizeof number);
+    char name[40];
+    snprintf(name, sizeof name, "ipc://@rouse-%016" PRIx64, number);
+    return zmq_bind(socket, name);
+}
+
+Router *router_bind(struct event_base *loop, const char *endpoint, const Guard *guard,
+                    size_t max_frame_bytes, RouterEvents events, Error *err) {
     if (!check_endpoint(endpoint, err))
         return NULL;
     Router *router = NEW(Router);
@@ -292,9 +318,11 @@ Router *router_bind(struct event_base *loop, const char *endpoint, size_t max_fr
     socket_set(router->socket, ZMQ_SNDHWM, 0);
     socket_set(router->socket, ZMQ_RCVHWM, 64);
     socket_set(router->socket, ZMQ_BACKLOG, 4096);
+    max_frame_bytes += guard->mechanism == ZMQ_CURVE ? CURVE_OVERHEAD : 0;
     zmq_setsockopt(router->socket, ZMQ_MAXMSGSIZE, &(int64_t){(int64_t)max_frame_bytes},
                    sizeof(int64_t));
-    router->monitor = socket_monitor(router->context, router->socket, ZMQ_EVENT_DISCONNECTED);
+    router->monitor = socket_monitor(router->context, router->socket,
+                                     ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL);
 
     router->readable = watch(loop, router->socket, on_readable, router);
     router->monitor_readable = watch(loop, router->monitor, on_monitor, router);
@@ -303,7 +331,13 @@ Router *router_bind(struct event_base *loop, const char *endpoint, size_t max_fr
     router->sweep = event_new(loop, -1, EV_PERSIST, on_sweep, router);
     event_add(router->sweep, &(struct timeval){1, 0});
 
-    if (!lock_path(router, endpoint) || zmq_bind(router->socket, endpoint) != 0) {
+    if (!gate_open(&router->gate, guard, router->context, router->socket, err)) {
+        router_close(router, 0);
+        return NULL;
+    }
+    if (router->gate.socket)
+        router->gate_readable = watch(loop, router->gate.socket, on_gate, router);
+    if (!lock_path(router, endpoint) || bind_socket(router->socket, endpoint) != 0) {
         error_set(err, errno == EADDRINUSE ? CODE_ALREADY_EXISTS : CODE_UNAVAILABLE,
                   "cannot listen on %s: %s%s", endpoint, zmq_strerror(errno),
                   errno == EINVAL || errno == ENODEV
@@ -324,12 +358,15 @@ void router_close(Router *router, double seconds) {
                               router->check, router->sweep};
     for (size_t i = 0; i < COUNT_OF(events); i++)
         event_free(events[i]);
+    if (router->gate_readable)
+        event_free(router->gate_readable);
     while (router->peers)
         peer_free(router, router->peers);
     zmq_socket_monitor(router->socket, NULL, 0);
     zmq_close(router->monitor);
     socket_set(router->socket, ZMQ_LINGER, (int)MIN(seconds * 1e3, 1e9));
     zmq_close(router->socket);
+    gate_close(&router->gate);
     zmq_ctx_term(router->context);
     if (router->lock >= 0)
         close(router->lock);

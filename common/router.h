@@ -7,6 +7,7 @@
 
 #include <event2/event.h>
 
+#include "common/keys.h"
 #include "common/wire.h"
 
 typedef struct Router Router;
@@ -22,10 +23,11 @@ typedef struct {
     void *context;
 } RouterEvents;
 
-// A port of 0 or * takes a free one. A peer that sends a frame above `max_frame_bytes` is cut off.
-// An endpoint that is in use gives CODE_ALREADY_EXISTS.
-Router *router_bind(struct event_base *loop, const char *endpoint, size_t max_frame_bytes,
-                    RouterEvents events, Error *err);
+// A port of 0 or * takes a free one, and ipc://@* a free name that is no file. An endpoint that is
+// in use gives CODE_ALREADY_EXISTS. The guard is copied. A peer that sends a frame above
+// `max_frame_bytes` is cut off.
+Router *router_bind(struct event_base *loop, const char *endpoint, const Guard *guard,
+                    size_t max_frame_bytes, RouterEvents events, Error *err);
 
 // Waits up to `seconds` for what has not been sent yet.
 void router_close(Router *router, double seconds);

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/alloc.h"
+#include "common/keys.h"
 #include "common/log.h"
 #include "common/wire.h"
 
@@ -20,13 +21,19 @@ struct Link {
 static void *watch(void *argument) {
     const Link *link = argument;
     socket_set(link->monitor, ZMQ_RCVTIMEO, link->connect_seconds * 1000);
-    for (;;) {
+    for (bool admitted = false;;) {
         int value;
         const int event = socket_next_event(link->monitor, &value, 0);
         if (event == ZMQ_EVENT_MONITOR_STOPPED)
             return NULL;
-        if (event == ZMQ_EVENT_CONNECTED) {
+        if (event == ZMQ_EVENT_HANDSHAKE_SUCCEEDED) {
+            admitted = true;
             socket_set(link->monitor, ZMQ_RCVTIMEO, -1);
+        } else if (event == ZMQ_EVENT_DISCONNECTED && !admitted) {
+            log_error(
+                "the coordinator at %s refused this rank, or is ending; both need the same %s",
+                link->endpoint, JOB_SECRET_VARIABLE);
+            _exit(EXIT_FAILURE);
         } else if (event == ZMQ_EVENT_DISCONNECTED) {
             log_error("lost the coordinator at %s", link->endpoint);
             _exit(EXIT_FAILURE);
@@ -62,11 +69,14 @@ Link *link_open(const char *endpoint, int connect_seconds, Error *err) {
     socket_set(link->socket, ZMQ_TCP_KEEPALIVE_IDLE, 2);
     socket_set(link->socket, ZMQ_TCP_KEEPALIVE_INTVL, 1);
     socket_set(link->socket, ZMQ_TCP_KEEPALIVE_CNT, 6);
-    link->monitor =
-        socket_monitor(link->context, link->socket,
-                       ZMQ_EVENT_CONNECTED | ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_MONITOR_STOPPED);
+    link->monitor = socket_monitor(link->context, link->socket,
+                                   ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_DISCONNECTED |
+                                       ZMQ_EVENT_MONITOR_STOPPED);
 
-    if (zmq_connect(link->socket, endpoint) != 0)
+    Pass pass;
+    if (!job_pass(&pass, endpoint, err) || !pass_present(&pass, link->socket, err))
+        error_prefix(err, "cannot join %s", endpoint);
+    else if (zmq_connect(link->socket, endpoint) != 0)
         error_set(err, CODE_INVALID_ARGUMENT, "--coordinator %s: %s", endpoint,
                   zmq_strerror(errno));
     else if (pthread_create(&link->watchdog, NULL, watch, link) != 0)

@@ -7,7 +7,7 @@ api = declare_dependency(
     'control/digest.c', 'control/methods.c', 'control/queue.c', 'control/restore.c',
     'control/sleep.c',
     'control/trainer.c', 'control/update.c', 'control/weights.c',
-    'http/control.c', 'http/control_requests.c',
+    'http/admission.c', 'http/control.c', 'http/control_requests.c',
     'http/errors.c', 'http/exchange.c', 'http/experts.c', 'http/generate.c', 'http/logprobs.c',
     'http/reader.c', 'http/reply.c', 'http/request.c', 'http/routes.c', 'http/server.c', 'http/socket.c',
     'http/task.c', 'http/tokenize.c',

@@ -201,11 +201,11 @@ static void on_gone(void *context, Peer *peer) {
         abandon(peer_data(peer), CODE_CANCELLED);
 }
 
-RpcServer *rpc_listen(struct event_base *loop, const char *endpoint, const Method *const *services,
-                      void *context, Error *err) {
+RpcServer *rpc_listen(struct event_base *loop, const char *endpoint, const Guard *guard,
+                      const Method *const *services, void *context, Error *err) {
     RpcServer *server = NEW(RpcServer);
     *server = (RpcServer){.loop = loop, .services = services, .context = context};
-    server->router = router_bind(loop, endpoint, MAX_FRAME_BYTES,
+    server->router = router_bind(loop, endpoint, guard, MAX_FRAME_BYTES,
                                  (RouterEvents){on_message, on_gone, server}, err);
     if (server->router)
         return server;

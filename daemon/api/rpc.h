@@ -4,6 +4,7 @@
 
 #include <event2/event.h>
 
+#include "common/keys.h"
 #include "common/wire.h"
 
 #define MAX_REQUEST_BYTES ((size_t)32 << 20)
@@ -22,8 +23,8 @@ typedef struct {
 } Method;
 
 // `services` are lists of methods, and end with NULL.
-RpcServer *rpc_listen(struct event_base *loop, const char *endpoint, const Method *const *services,
-                      void *context, Error *err);
+RpcServer *rpc_listen(struct event_base *loop, const char *endpoint, const Guard *guard,
+                      const Method *const *services, void *context, Error *err);
 
 // No call may be open. Clients get `seconds` to read their last replies.
 void rpc_close(RpcServer *server, double seconds);

@@ -11,17 +11,72 @@
 #include "daemon/cli/terminal.h"
 
 #define CONNECT_SECONDS 2.0
-#define UNARY_SECONDS 30.0 // how long a silent server is given, where the user set no deadline
+#define HANDSHAKE_SECONDS 10.0 // with a server that has greeted, and may be busy
+#define UNARY_SECONDS 30.0     // how long a silent server is given, where the user set no deadline
 
-static bool await_connection(Client *client, double seconds, Error *err) {
-    socket_set(client->monitor, ZMQ_RCVTIMEO, 100);
-    int value;
-    for (const double end = clock_seconds() + seconds; clock_seconds() < end;)
-        if (socket_next_event(client->monitor, &value, 0) == ZMQ_EVENT_HANDSHAKE_SUCCEEDED)
-            return true;
+static long milliseconds_until(double time) {
+    return isinf(time) ? -1 : (long)ceil(MAX(time - clock_seconds(), 0) * 1e3);
+}
+
+static bool fail_unanswered(const Client *client, Error *err) {
     return FAIL(err, CODE_UNAVAILABLE,
                 "no server answers at %s; start one with `rouse serve`, or name another with --rpc",
                 client->endpoint);
+}
+
+static bool connect_to(const Client *client, void *socket, Error *err) {
+    return zmq_connect(socket, client->endpoint) == 0 ||
+           FAIL(err, CODE_INVALID_ARGUMENT,
+                "--rpc %s: %s; an endpoint looks like " DEFAULT_RPC_ENDPOINT, client->endpoint,
+                zmq_strerror(errno));
+}
+
+// ZeroMQ hangs up on the wrong kind of key without a word, as a tunnel does that has no server at
+// its end. So the client first reads the server's greeting (RFC 23), which names the kind.
+static bool ask_mechanism(Client *client, int *mechanism, double end, Error *err) {
+    static const uint8_t opening[] = {0xff, [9] = 0x7f, 3};
+    enum { NAME = 12, NAME_END = 32 };
+    void *raw = zmq_socket(client->context, ZMQ_STREAM);
+    socket_set(raw, ZMQ_LINGER, 0);
+    const bool connected = connect_to(client, raw, err);
+    char id[256], greeting[NAME_END + 1] = "";
+    int size = 0;
+    while (connected && size < NAME_END && clock_seconds() < end) {
+        socket_set(raw, ZMQ_RCVTIMEO, (int)milliseconds_until(end));
+        const int id_size = zmq_recv(raw, id, sizeof id, 0);
+        if (id_size < 0)
+            continue;
+        const int more = zmq_recv(raw, greeting + size, NAME_END - size, 0);
+        size = more > 0 ? size + more : 0; // nothing, when a connection begins or ends
+        if (more == 0 && zmq_send(raw, id, id_size, ZMQ_SNDMORE | ZMQ_DONTWAIT) >= 0)
+            zmq_send(raw, opening, sizeof opening, ZMQ_DONTWAIT);
+    }
+    zmq_close(raw);
+    *mechanism = strcmp(greeting + NAME, "CURVE") == 0   ? ZMQ_CURVE
+                 : strcmp(greeting + NAME, "PLAIN") == 0 ? ZMQ_PLAIN
+                                                         : ZMQ_NULL;
+    return connected && ((size >= NAME_END && *greeting == '\xff') || fail_unanswered(client, err));
+}
+
+static bool await_handshake(Client *client, int mechanism, double end, Error *err) {
+    while (clock_seconds() < end) {
+        socket_set(client->monitor, ZMQ_RCVTIMEO, (int)milliseconds_until(end));
+        int value;
+        const int event = socket_next_event(client->monitor, &value, 0);
+        if (event == ZMQ_EVENT_HANDSHAKE_SUCCEEDED)
+            return true;
+        if (event == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH)
+            return FAIL(
+                err, CODE_UNAUTHENTICATED, "the server at %s refused this %s", client->endpoint,
+                mechanism == ZMQ_CURVE ? "--rpc-key; its --rpc-allow must list the public key"
+                                       : "API key");
+        if (event == ZMQ_EVENT_DISCONNECTED && mechanism == ZMQ_CURVE)
+            return FAIL(err, CODE_UNAUTHENTICATED,
+                        "the server at %s does not have the key that was expected of it; name its "
+                        "public key with --rpc-server-key",
+                        client->endpoint);
+    }
+    return fail_unanswered(client, err);
 }
 
 static bool await_serving(Client *client, double end, Error *err) {
@@ -61,12 +116,15 @@ bool client_connect(Client *client, Error *err) {
     socket_set(client->socket, ZMQ_SNDHWM, 0);
     socket_set(client->socket, ZMQ_RCVHWM, 0);
     client->monitor = socket_monitor(client->context, client->socket,
-                                     ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_DISCONNECTED);
-    if (zmq_connect(client->socket, client->endpoint) != 0)
-        return FAIL(err, CODE_INVALID_ARGUMENT,
-                    "--rpc %s: %s; an endpoint looks like " DEFAULT_RPC_ENDPOINT, client->endpoint,
-                    zmq_strerror(errno));
-    return await_connection(client, MAX(client->wait, CONNECT_SECONDS), err) &&
+                                     ZMQ_EVENT_HANDSHAKE_SUCCEEDED |
+                                         ZMQ_EVENT_HANDSHAKE_FAILED_AUTH | ZMQ_EVENT_DISCONNECTED);
+    int mechanism;
+    Pass pass;
+    return client_keys_load(&client->keys, err) &&
+           ask_mechanism(client, &mechanism, MAX(end, clock_seconds() + CONNECT_SECONDS), err) &&
+           client_keys_choose(&client->keys, &pass, mechanism, client->endpoint, err) &&
+           pass_present(&pass, client->socket, err) && connect_to(client, client->socket, err) &&
+           await_handshake(client, mechanism, MAX(end, clock_seconds() + HANDSHAKE_SECONDS), err) &&
            (client->wait == 0 || await_serving(client, end, err));
 }
 
@@ -189,10 +247,6 @@ static bool read_message(Client *client, Reply *reply, const ProtobufCMessageDes
     wire_free(header);
     zmq_msg_close(&frame);
     return ok;
-}
-
-static long milliseconds_until(double time) {
-    return isinf(time) ? -1 : (long)ceil(MAX(time - clock_seconds(), 0) * 1e3);
 }
 
 // Replies that wait are read before deadlines are looked at: a server that sends keeps the time

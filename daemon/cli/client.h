@@ -3,13 +3,14 @@
 
 #include "daemon/api/methods.h"
 #include "daemon/api/options.h"
-#include "daemon/cli/flags.h"
+#include "daemon/cli/access.h"
 #include "proto/rouse.pb-c.h"
 
 typedef struct {
     const char *endpoint;
     double wait;    // seconds for the server to be there and ready; 0 does not wait
     double timeout; // the deadline of each call, in seconds; 0 for none
+    ClientKeys keys;
 
     void *context, *socket, *monitor;
     uint64_t last_id;
@@ -25,7 +26,8 @@ typedef struct {
 #define CLIENT_FLAGS(client) \
     {"rpc", FLAG_STRING, &(client)->endpoint, "ENDPOINT", "the server (" DEFAULT_RPC_ENDPOINT ")"}, \
     {"wait", FLAG_NUMBER, &(client)->wait, "SECONDS", "wait this long for it to be ready", 0, 1e6}, \
-    {"timeout", FLAG_NUMBER, &(client)->timeout, "SECONDS", "the deadline of each call", 0, 1e6}
+    {"timeout", FLAG_NUMBER, &(client)->timeout, "SECONDS", "the deadline of each call", 0, 1e6}, \
+    CLIENT_KEY_FLAGS(&(client)->keys)
 // clang-format on
 
 bool client_connect(Client *client, Error *err);

@@ -9,6 +9,7 @@ int command_generate(int argc, char **argv);
 int command_chat(int argc, char **argv);
 int command_status(int argc, char **argv);
 int command_stop(int argc, char **argv);
+int command_keygen(int argc, char **argv);
 int command_bench(int argc, char **argv);
 int command_sleep(int argc, char **argv);
 int command_wake(int argc, char **argv);

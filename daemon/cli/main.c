@@ -25,6 +25,7 @@ static const struct {
     {"digest", "hash a server's weights", command_digest},
     {"stop", "stop a server", command_stop},
     {"bench", "measure a server's throughput and latency", command_bench},
+    {"keygen", "make a pair of keys for the RPC", command_keygen},
 };
 
 static void print_usage(FILE *out) {

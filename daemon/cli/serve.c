@@ -83,10 +83,11 @@ static bool may_move(bool chosen, bool other_chosen, const Error *err) {
 static bool open_front_ends(Server *server, Error *err) {
     ServeFlags *flags = &server->flags;
     Service *service = server->service;
+    const Guard *guard = &flags->rpc_guard;
     static const Method *const services[] = {inference_methods, control_methods, NULL};
-    server->rpc = rpc_listen(server->loop, flags->rpc, services, service, err);
+    server->rpc = rpc_listen(server->loop, flags->rpc, guard, services, service, err);
     if (!server->rpc && may_move(flags->rpc_chosen, flags->http_chosen, err))
-        server->rpc = rpc_listen(server->loop, "tcp://127.0.0.1:*", services, service, err);
+        server->rpc = rpc_listen(server->loop, "tcp://127.0.0.1:*", guard, services, service, err);
     if (!server->rpc)
         return false;
     server->http = http_new(server->loop, &flags->http, http_routes, service, err);
@@ -97,7 +98,9 @@ static bool open_front_ends(Server *server, Error *err) {
     if (!server->http)
         return false;
     service->http_url = http_url(server->http);
-    return write_ready_file(server, false, err);
+    return server_keys_check(&flags->keys, server->http, &flags->http, rpc_endpoint(server->rpc),
+                             guard, err) &&
+           write_ready_file(server, false, err);
 }
 
 // All but Ctrl-C let open requests finish.
@@ -151,7 +154,8 @@ int command_serve(int argc, char **argv) {
 
     Error err;
     server.loop = event_base_new();
-    server.service = service_new(server.loop, &server.flags.options, &err);
+    if (server_keys_load(&server.flags.keys, &server.flags.http, &server.flags.rpc_guard, &err))
+        server.service = service_new(server.loop, &server.flags.options, &err);
     const bool opened = server.service && open_front_ends(&server, &err);
     if (!opened)
         log_error("%s", err.message);

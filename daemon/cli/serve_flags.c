@@ -90,16 +90,6 @@ static void fill_in(ServeFlags *server, const char *command) {
     options->names = server->names.items;
     options->name_count = server->names.count;
 
-    // A job script that guards vLLM this way must not leave Rouse open.
-    const char *key = getenv("VLLM_API_KEY");
-    if (server->keys.count == 0 && key && *key)
-        VEC_PUSH(&server->keys, key);
-    for (size_t i = 0; i < server->keys.count; i++)
-        if (!*server->keys.items[i])
-            usage_error(command, "--api-key is empty");
-    server->http.keys = server->keys.items;
-    server->http.key_count = server->keys.count;
-
     Address *address = &server->http.address;
     server->http_chosen = address->port != UNSET || address->path;
     server->rpc_chosen = server->rpc != NULL;
@@ -221,13 +211,21 @@ static void read_flags(ServeFlags *server, const Command *own, bool serves, int 
         {"reasoning-parser", FLAG_CHOICE, &words.reasoning_parser, "qwen3|deepseek_r1",
          "split <think> ... </think> from the content (off)"},
         {"host", FLAG_STRING, &server->http.address.host, "ADDRESS",
-         "where HTTP clients connect; 0.0.0.0 opens it to other hosts (127.0.0.1)"},
+         "where HTTP clients connect; 0.0.0.0, with a key, lets other hosts in (127.0.0.1)"},
         {"port", FLAG_INT, &server->http.address.port, "N", "for HTTP; 0 takes a free one (8000)",
          0, 65535},
         {"uds", FLAG_STRING, &server->http.address.path, "PATH",
          "a Unix socket, in place of those two"},
-        {"api-key", FLAG_WORDS, &server->keys, "KEY...",
-         "/v1/, /inference/ and the control routes need one of these ($VLLM_API_KEY)"},
+        {"api-key", FLAG_WORDS, &server->keys.api_keys, "KEY...",
+         "every route but /health, and the RPC, need one of these ($VLLM_API_KEY)"},
+        {"api-key-file", FLAG_STRING, &server->keys.api_key_file, "FILE",
+         "more such keys, one on a line"},
+        {"rpc-key", FLAG_STRING, &server->keys.key_file, "FILE",
+         "the server's NAME.key_secret, which puts the RPC under CURVE ($ROUSE_RPC_KEY)"},
+        {"rpc-allow", FLAG_STRINGS, &server->keys.allowed, "PATH",
+         "a client's NAME.key, or a folder of them; it may be repeated"},
+        {"no-auth", FLAG_SWITCH, &server->keys.no_auth, NULL,
+         "leave a listener that has no key of its own open, even to other hosts"},
         {"max-connections", FLAG_INT, &server->http.max_connections, "N",
          "over HTTP, at once (10000)", 1, 1 << 20},
         {"max-open-seqs", FLAG_INT, &options->max_open_samples, "N",
@@ -297,5 +295,8 @@ void model_flags_read(ServeFlags *server, const Command *own, int argc, char **a
 void serve_flags_clear(ServeFlags *flags) {
     free(flags->quantization_config);
     VEC_FREE(&flags->names);
-    VEC_FREE(&flags->keys);
+    VEC_FREE(&flags->keys.api_keys);
+    VEC_FREE(&flags->keys.allowed);
+    VEC_FREE(&flags->http.keys);
+    VEC_FREE(&flags->rpc_guard.allowed);
 }

@@ -1,16 +1,17 @@
 // The command line of `rouse serve`, and of the other commands that take a model.
 #pragma once
 
-#include "daemon/api/http/server.h"
 #include "daemon/api/options.h"
-#include "daemon/cli/flags.h"
+#include "daemon/cli/access.h"
 
 typedef struct {
     ServeOptions options;
     HttpOptions http;
     const char *rpc, *ready_file;
     bool rpc_chosen, http_chosen; // or else it is the default
-    Strings names, keys;          // which the options point into
+    Strings names;                // which the options point into
+    ServerKeys keys;
+    Guard rpc_guard; // empty, as the keys of `http` are, until server_keys_load
     char *quantization_config;
     int64_t device_bytes; // of `rouse inspect`, which takes the same flags
 } ServeFlags;

@@ -382,10 +382,17 @@ static void on_hang_up(evutil_socket_t descriptor, short what, void *context) {
     stop_if_all_gone(group);
 }
 
+// Each launch of ours has a secret of its own, so a straggler of the last one is a stranger too.
 static bool listen_for_ranks(Group *group, Error *err) {
     const char *endpoint = group->placement.endpoint;
-    group->router =
-        router_bind(group->loop, endpoint, GIB, (RouterEvents){on_message, on_gone, group}, err);
+    if (group->options.launcher != LAUNCHER_NONE)
+        job_renew_secret();
+    Guard guard;
+    if (!job_guard(&guard, endpoint, err))
+        return false;
+    group->router = router_bind(group->loop, endpoint, &guard, GIB,
+                                (RouterEvents){on_message, on_gone, group}, err);
+    VEC_FREE(&guard.allowed);
     if (!group->router)
         return false;
     free(group->endpoint);
@@ -459,8 +466,8 @@ bool group_launch(Group *group, Error *err) {
             return false;
     }
     if (options->launcher == LAUNCHER_NONE) {
-        log_info("waiting for the ranks: mpirun -n %d rouse-worker --coordinator %s",
-                 options->ranks, group_endpoint(group));
+        log_info("waiting for the ranks: mpirun -n %d -x %s rouse-worker --coordinator %s",
+                 options->ranks, JOB_SECRET_VARIABLE, group_endpoint(group));
         return true;
     }
     if (!launch_ranks(&group->child, &group->placement, group_endpoint(group), err))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import subprocess
 import tempfile
@@ -14,6 +15,11 @@ ROUSE = os.environ.get("ROUSE", BUILD / "daemon/rouse")
 WORKER = BUILD / "worker/rouse-worker"
 # Long enough for a busy machine. It bounds a hang, and measures nothing.
 PATIENCE = 120
+
+# Servers and clients take their keys from the environment. Ranks that a test starts need a secret.
+for variable in "VLLM_API_KEY", "ROUSE_RPC_KEY", "ROUSE_RPC_SERVER_KEY":
+    os.environ.pop(variable, None)
+os.environ["ROUSE_JOB_SECRET"] = secrets.token_hex(16)
 
 
 def rouse(*words, **options):

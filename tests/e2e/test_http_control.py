@@ -205,10 +205,12 @@ def test_bad_commands_are_refused_by_name(web):
     assert bits(web) == old
 
 
-def test_commands_need_the_key_and_questions_do_not(tiny):
+def test_commands_and_questions_need_the_key(tiny):
     with Server(tiny, *FLAGS, "--api-key=secret") as server:
         web = Web(server)
         web.error(401, "/sleep", b"")
-        assert web.json("/is_sleeping") == {"is_sleeping": False}
-        web.json("/sleep", b"", headers={"Authorization": "Bearer secret"})
-        assert web.json("/is_sleeping") == {"is_sleeping": True}
+        web.error(401, "/is_sleeping")
+        key = {"Authorization": "Bearer secret"}
+        assert web.json("/is_sleeping", headers=key) == {"is_sleeping": False}
+        web.json("/sleep", b"", headers=key)
+        assert web.json("/is_sleeping", headers=key) == {"is_sleeping": True}

@@ -256,7 +256,8 @@ def test_api_keys_guard_the_openai_routes(folder, in_environment):
                 web.openai.with_options(api_key=key).models.list()
         assert web.openai.with_options(api_key="second").models.list().data
         web.read("/health")
-        assert "second" not in server.log + web.read("/server_info").decode()
+        info = web.read("/server_info", headers={"Authorization": "Bearer second"})
+        assert "second" not in server.log + info.decode()
 
 
 def test_a_unix_socket(folder, tmp_path):

@@ -11,6 +11,8 @@ int http_status_of(Code code) {
         return 400;
     case CODE_UNAUTHENTICATED:
         return 401;
+    case CODE_PERMISSION_DENIED:
+        return 403;
     case CODE_NOT_FOUND:
         return 404;
     case CODE_RESOURCE_EXHAUSTED:

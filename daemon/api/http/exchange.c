@@ -1,11 +1,11 @@
 // One request and its reply: finding the route, watching the client, and sending.
-#include <openssl/crypto.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <utlist.h>
 
 #include "common/clock.h"
 #include "common/number.h"
+#include "daemon/api/http/admission.h"
 #include "daemon/api/http/errors.h"
 #include "daemon/api/http/server_state.h"
 #include "daemon/text/unicode.h"
@@ -241,22 +241,12 @@ static void on_watch(evutil_socket_t descriptor, short what, void *context) {
     }
 }
 
-static bool is_allowed(const HttpOptions *options, struct evhttp_request *request,
-                       const Route *route, Span path) {
-    if (options->key_count == 0 || !(route->controls || span_starts_with(path, span_of("/v1/")) ||
-                                     span_starts_with(path, span_of("/inference/"))))
-        return true;
-    static const char scheme[] = "Bearer ";
-    const char *given =
-        evhttp_find_header(evhttp_request_get_input_headers(request), "Authorization");
-    if (!given || strncasecmp(given, scheme, strlen(scheme)) != 0)
-        return false;
-    const Span key = span_of(given + strlen(scheme));
-    bool known = false;
-    for (size_t i = 0; i < options->key_count; i++)
-        known |= strlen(options->keys[i]) == key.size &&
-                 CRYPTO_memcmp(options->keys[i], key.data, key.size) == 0;
-    return known;
+void exchange_log_refusal(Exchange *self, const Error *cause) {
+    char *address;
+    ev_uint16_t port;
+    evhttp_connection_get_peer(self->connection, &address, &port);
+    if (log_allows(&self->server->refusals))
+        log_warning("refused an HTTP request from %s: %s", address, cause->message);
 }
 
 static void dispatch(Exchange *self) {
@@ -271,10 +261,11 @@ static void dispatch(Exchange *self) {
         route++;
 
     Error err;
-    if (!is_allowed(server->options, self->request, route, span_of(path))) {
-        evhttp_add_header(headers, "WWW-Authenticate", "Bearer");
-        exchange_refuse(self, 401,
-                        "this server needs its --api-key, as `Authorization: Bearer KEY`");
+    if (!admits(server->options, self->request, route, &err)) {
+        if (err.code == CODE_UNAUTHENTICATED)
+            evhttp_add_header(headers, "WWW-Authenticate", "Bearer");
+        exchange_log_refusal(self, &err);
+        exchange_fail(self, &err);
     } else if (!route->path) {
         error_set(&err, CODE_NOT_FOUND, "this server has no route %.200s", path);
         exchange_fail(self, &err);
@@ -283,10 +274,6 @@ static void dispatch(Exchange *self) {
         evhttp_add_header(headers, "Allow", get ? "GET, HEAD" : "POST");
         exchange_refuse(self, HTTP_BADMETHOD,
                         get ? "this route takes GET" : "this route takes POST");
-    } else if (route->controls &&
-               evhttp_find_header(evhttp_request_get_input_headers(self->request), "Origin")) {
-        // A browser would let any page that it shows send this to its own host.
-        exchange_refuse(self, 403, "this route takes no request from a web page");
     } else if (method == EVHTTP_REQ_POST && server->unsent > 2 * CROWDED_BYTES) {
         exchange_refuse(self, 429, "clients have left too many replies unread");
     } else {

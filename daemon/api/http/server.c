@@ -5,10 +5,12 @@
 
 #include "common/log.h"
 #include "common/number.h"
+#include "daemon/api/http/admission.h"
 #include "daemon/api/http/server_state.h"
 
 #define MAX_BODY_BYTES (64 * MIB)
 #define MAX_HEADER_BYTES (64 << 10)
+#define MAX_STRANGERS_BODY_BYTES ((size_t)64 << 10)
 // Of all bodies that are arriving. Past it, any that is larger than a MiB is refused.
 #define MAX_ARRIVING_BYTES GIB
 
@@ -22,17 +24,22 @@ static void on_output(struct evbuffer *output, const struct evbuffer_cb_info *ch
         return;
     char line[sizeof "HTTP/1.1 400"] = "";
     evbuffer_copyout(output, line, sizeof line - 1);
-    const int status = (int)strtol(line + strlen("HTTP/1.1 "), NULL, 10);
+    int status = (int)strtol(line + strlen("HTTP/1.1 "), NULL, 10);
     if (status < 400)
         return;
     Error err;
-    if (status == HTTP_ENTITYTOOLARGE)
+    if (status == HTTP_ENTITYTOOLARGE && self->is_stranger) {
+        status = 401;
+        ask_for_key(self->server->options, &err);
+        exchange_log_refusal(self, &err);
+    } else if (status == HTTP_ENTITYTOOLARGE) {
         error_set(&err, CODE_OUT_OF_RANGE, "the body is larger than the limit of %zu MiB",
                   MAX_BODY_BYTES / MIB);
-    else
+    } else {
         error_set(&err, CODE_INVALID_ARGUMENT,
                   "the request is not HTTP that this server reads, or has over %d bytes of headers",
                   MAX_HEADER_BYTES);
+    }
     socket_turn_away(self->server->loop, self->descriptor, status, err.message);
 }
 
@@ -47,9 +54,17 @@ static void on_too_much_input(evutil_socket_t unused, short what, void *self) {
     turn_away(self, "too many large bodies are arriving at once");
 }
 
+static void limit_input(Exchange *self, bool is_stranger) {
+    const size_t body = is_stranger ? MAX_STRANGERS_BODY_BYTES : MAX_BODY_BYTES;
+    self->is_stranger = is_stranger;
+    evhttp_connection_set_max_body_size(self->connection, (ev_ssize_t)body);
+    bufferevent_setwatermark(self->socket, EV_READ, 0, body + (is_stranger ? body : MIB));
+}
+
 static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *context) {
-    (void)input;
     Exchange *self = context;
+    if (self->is_stranger && shows_key(self->server->options, input, change->n_added))
+        limit_input(self, false);
     self->arrived += change->n_added;
     self->server->arriving += change->n_added;
     if (self->request || self->arrived <= MIB || self->server->arriving <= MAX_ARRIVING_BYTES)
@@ -100,7 +115,7 @@ static void adopt(evutil_socket_t unused, short what, void *context) {
     evhttp_connection_set_closecb(self->connection, on_close, self);
     evbuffer_add_cb(bufferevent_get_output(self->socket), on_output, self);
     evbuffer_add_cb(bufferevent_get_input(self->socket), on_input, self);
-    bufferevent_setwatermark(self->socket, EV_READ, 0, MAX_BODY_BYTES + MIB);
+    limit_input(self, server->options->needs_key);
     bufferevent_set_max_single_write(self->socket, MIB);
 
     if (self->is_surplus) {
@@ -153,7 +168,6 @@ HttpServer *http_new(struct event_base *loop, const HttpOptions *options, const 
     evhttp_set_bevcb(server->http, on_connection, server);
     evhttp_set_gencb(server->http, exchange_begin, server);
     evhttp_set_allowed_methods(server->http, UINT16_MAX);
-    evhttp_set_max_body_size(server->http, MAX_BODY_BYTES);
     evhttp_set_max_headers_size(server->http, MAX_HEADER_BYTES);
     evhttp_set_timeout_tv(server->http, &patience);
     return server;
@@ -186,6 +200,10 @@ void http_free(HttpServer *server) {
 
 const char *http_url(const HttpServer *server) {
     return server->url;
+}
+
+bool http_is_local(const HttpServer *server) {
+    return socket_is_local(server->descriptor);
 }
 
 size_t http_unsent_bytes(const HttpServer *server) {

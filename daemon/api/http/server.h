@@ -6,8 +6,10 @@
 #include <event2/buffer.h>
 #include <event2/http.h>
 
-#include "common/alloc.h"
+#include "common/keys.h"
 #include "daemon/api/http/socket.h"
+
+enum { MAX_API_KEY_BYTES = 4096 };
 
 typedef struct HttpServer HttpServer;
 typedef struct Exchange Exchange; // a request and its reply
@@ -17,14 +19,15 @@ typedef struct {
     const char *path; // NULL ends a list
     // Sooner or later it ends the exchange, unless that is abandoned first.
     void (*start)(Exchange *exchange, void *context);
-    bool controls; // it changes the server, so it needs a key, and is not for web pages
+    bool controls; // it changes the server, so it is not for web pages
 } Route;
 
 typedef struct {
     Address address;
     int max_connections;
-    const char *const *keys; // if there are any, /v1/, /inference/ and controls need one
-    size_t key_count;
+    bool needs_key; // on every route but /health
+    Keys keys;
+    bool any_host; // without a key, requests may call this host by any name
 } HttpOptions;
 
 // Takes the address, but accepts no connection until http_start. `options` is borrowed.
@@ -34,6 +37,7 @@ bool http_start(HttpServer *server, Error *err);
 void http_free(HttpServer *server); // accepts NULL
 
 const char *http_url(const HttpServer *server);
+bool http_is_local(const HttpServer *server); // on loopback, or a Unix socket
 size_t http_unsent_bytes(const HttpServer *server);
 
 // For the headers, the query and the body. Replies go through the functions below.

@@ -3,6 +3,7 @@
 
 #include <event2/bufferevent.h>
 
+#include "common/log.h"
 #include "daemon/api/http/server.h"
 
 // For a connection that neither sends a request nor reads its reply.
@@ -19,6 +20,7 @@ struct HttpServer {
     struct evconnlistener *listener;
 
     struct evbuffer *scratch;
+    LogQuota refusals;
     int connections;
     size_t arriving, held, unsent; // bytes, of all connections
     VEC(Exchange *) by_descriptor;
@@ -37,6 +39,7 @@ struct Exchange {
     struct evhttp_connection *connection;
     int descriptor;
     bool is_surplus;
+    bool is_stranger;    // it needs a key, and has shown none yet
     struct event *watch; // for the client's leaving, while it waits for us
 
     struct evhttp_request *request; // NULL between exchanges
@@ -53,6 +56,8 @@ void exchange_begin(struct evhttp_request *request, void *context);
 
 // Forgets the exchange, whether it has ended or its connection has closed.
 void exchange_reset(Exchange *self);
+
+void exchange_log_refusal(Exchange *self, const Error *cause);
 
 // The callback of `next_round`.
 void exchanges_write(evutil_socket_t unused, short what, void *context);

@@ -89,6 +89,20 @@ int socket_reserve(const Address *address, char **url, Error *err) {
     return descriptor;
 }
 
+bool socket_is_local(int descriptor) {
+    union {
+        struct sockaddr any;
+        struct sockaddr_in four;
+        struct sockaddr_in6 six;
+    } name = {0};
+    getsockname(descriptor, &name.any, &(socklen_t){sizeof name});
+    if (name.any.sa_family == AF_INET)
+        return ntohl(name.four.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+    if (name.any.sa_family == AF_INET6)
+        return IN6_IS_ADDR_LOOPBACK(&name.six.sin6_addr);
+    return name.any.sa_family == AF_UNIX;
+}
+
 enum { LINGER_SECONDS = 10, MAX_LINGERING = 64 };
 
 // The oldest makes way for the newest, so that a flood of refusals holds few descriptors.
@@ -121,8 +135,9 @@ void socket_turn_away(struct event_base *loop, int descriptor, int status, const
     put_error(&body, status, message);
     dprintf(descriptor,
             "HTTP/1.1 %d Refused\r\nContent-Type: application/json\r\nContent-Length: %zu\r\n"
-            "Connection: close\r\n\r\n%.*s",
-            status, body.count, (int)body.count, body.items);
+            "%sConnection: close\r\n\r\n%.*s",
+            status, body.count, status == 401 ? "WWW-Authenticate: Bearer\r\n" : "",
+            (int)body.count, body.items);
     VEC_FREE(&body);
     shutdown(descriptor, SHUT_WR);
 

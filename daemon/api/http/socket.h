@@ -16,6 +16,9 @@ typedef struct {
 // is in use gives CODE_ALREADY_EXISTS.
 int socket_reserve(const Address *address, char **url, Error *err);
 
+// Whether it is bound where only this host can reach it.
+bool socket_is_local(int descriptor);
+
 // Sends an error reply and closes the connection's sending half. A copy of the descriptor then
 // reads on for a while, or a client that is still sending would get a reset and miss the reply.
 void socket_turn_away(struct event_base *loop, int descriptor, int status, const char *message);

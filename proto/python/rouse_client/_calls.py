@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from google.protobuf.message import Message
 
+from ._keys import Path, load_keys
 from ._status import CANCELLED, RpcError, Status, StatusCode
 from ._transport import Data, Delivery, Transport
 
@@ -15,9 +16,22 @@ Reply = TypeVar("Reply", bound=Message)
 
 
 class BaseChannel:
-    def __init__(self, endpoint: str = "tcp://127.0.0.1:7683") -> None:
-        """`endpoint` is the server's --rpc, or HOST:PORT. The first call connects to it."""
-        self._transport = Transport(endpoint if "://" in endpoint else f"tcp://{endpoint}")
+    def __init__(
+        self,
+        endpoint: str = "tcp://127.0.0.1:7683",
+        *,
+        api_key: str | None = None,
+        rpc_key: Path | None = None,
+        rpc_server_key: Path | None = None,
+    ) -> None:
+        """`endpoint` is the server's --rpc, or HOST:PORT. The first call connects to it.
+
+        `rpc_key` is this client's NAME.key_secret, and `rpc_server_key` the server's NAME.key, if
+        it has another pair. The defaults are $VLLM_API_KEY, $ROUSE_RPC_KEY and
+        $ROUSE_RPC_SERVER_KEY.
+        """
+        keys = load_keys(api_key, rpc_key, rpc_server_key)
+        self._transport = Transport(endpoint if "://" in endpoint else f"tcp://{endpoint}", keys)
         weakref.finalize(self, self._transport.close).atexit = False
 
 

@@ -21,7 +21,8 @@ import zmq
 from google.protobuf.message import DecodeError
 
 from . import rouse_pb2 as pb
-from ._connection import Connection, waiting_messages
+from ._connection import Connection
+from ._keys import Keys
 from ._status import CANCELLED, Status, StatusCode
 
 RETRY_SECONDS = 0.1  # between tries of a server that is absent or starting
@@ -45,8 +46,9 @@ class Call:
 class Dispatcher:
     """The state of the transport's thread."""
 
-    def __init__(self, endpoint: str, ids: "itertools.count[int]") -> None:
+    def __init__(self, endpoint: str, keys: Keys, ids: "itertools.count[int]") -> None:
         self.endpoint = endpoint
+        self.keys = keys
         self.ids = ids
         self.context = zmq.Context()
         self.connection: Connection | None = None  # made when a call needs it
@@ -123,7 +125,7 @@ class Dispatcher:
 
     def connect(self) -> None:
         try:
-            self.connection = Connection(self.context, self.endpoint)
+            self.connection = Connection(self.context, self.endpoint, self.keys)
         except zmq.ZMQError as error:
             reason = f"cannot connect to {self.endpoint}: {zmq.strerror(error.errno or 0)}"
             reason += "; an endpoint looks like tcp://127.0.0.1:7683"
@@ -144,10 +146,14 @@ class Dispatcher:
         connection.read_events()
         at_most = sys.maxsize if connection.ended else BATCH  # its last replies still count
         try:
-            for frames in waiting_messages(connection.socket, at_most):
+            for frames in connection.replies(at_most):
                 self.route(pb.ReplyHeader.FromString(frames[0]), frames[1:])
         except DecodeError:
             self.disconnect(f"what answers at {self.endpoint} is not a Rouse server")
+        if connection.refusal:
+            reason = f"the server at {self.endpoint} {connection.refusal}"
+            for calls in (self.unsent, self.held):
+                self.fail(calls, Status(StatusCode.UNAUTHENTICATED, reason))
         if connection.ended and connection.established:
             self.disconnect(f"the server at {self.endpoint} went away")
         elif connection.ended:
@@ -185,7 +191,7 @@ class Dispatcher:
 class Transport:
     """What other threads may call."""
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, keys: Keys) -> None:
         self._ids = itertools.count(1)
         self._pid = os.getpid()
         # A call to start, the id of one to cancel, or None to close. Putting one takes no lock, so
@@ -197,8 +203,9 @@ class Transport:
         for end in (self._bell, self._rope):
             os.set_blocking(end, False)
             weakref.finalize(self, os.close, end).atexit = False
+        dispatcher = Dispatcher(endpoint, keys, self._ids)
         self._thread = threading.Thread(
-            target=self._run, args=[Dispatcher(endpoint, self._ids)], name="rouse", daemon=True
+            target=self._run, args=[dispatcher], name="rouse", daemon=True
         )
         self._thread.start()
 

@@ -53,7 +53,10 @@ class StepTimes:
 
 
 class Server:
-    """Starts on a free port of loopback, and returns when it is ready. `with` stops it."""
+    """Starts on a free port of loopback, and returns when it is ready. `with` stops it.
+
+    It and its clients take their keys from the environment, so a benchmark can show their cost.
+    """
 
     def __init__(self, model: Path, *flags: str, env: Mapping[str, str] | None = None) -> None:
         self._folder = tempfile.TemporaryDirectory()
@@ -61,12 +64,12 @@ class Server:
         self.rpc = f"ipc://{self._folder.name}/rpc"
         command = [program("daemon/rouse"), "serve", str(model), "--served-model-name=bench"]
         command += ["--port=0", f"--rpc={self.rpc}", f"--ready-file={ready}", *flags]
-        environment = {k: v for k, v in os.environ.items() if k != "VLLM_API_KEY"}
+        environment = {**os.environ, **(env or {})}
+        api_key = environment.get("VLLM_API_KEY", "").strip()
+        command += [] if api_key else ["--no-auth"]  # or an RPC key would close HTTP
         self.launched = time.perf_counter()
         with self._log.open("w") as log:
-            self._process = subprocess.Popen(
-                command, stdout=log, stderr=log, env={**environment, **(env or {})}
-            )
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         self.pid = self._process.pid
         try:
             while not ready.exists():
@@ -76,7 +79,7 @@ class Server:
         except BaseException:
             self.stop()
             raise
-        self.endpoint = Endpoint(json.loads(ready.read_text())["http"], "bench")
+        self.endpoint = Endpoint(json.loads(ready.read_text())["http"], "bench", api_key)
 
     def __enter__(self) -> "Server":
         return self
