@@ -367,7 +367,9 @@ void router_close(Router *router, double seconds) {
     socket_set(router->socket, ZMQ_LINGER, (int)MIN(seconds * 1e3, 1e9));
     zmq_close(router->socket);
     gate_close(&router->gate);
-    zmq_ctx_term(router->context);
+    // A signal, such as the SIGCHLD of a rank, would leave the context its thread and descriptors.
+    while (zmq_ctx_term(router->context) < 0 && errno == EINTR)
+        continue;
     if (router->lock >= 0)
         close(router->lock);
     free(router);

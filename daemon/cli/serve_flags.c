@@ -102,7 +102,7 @@ static void read_flags(ServeFlags *server, const Command *own, bool serves, int 
     *options = (ServeOptions){
         .config_overrides = "",
         .quantization = "",
-        .group = {.ranks = 1, .timeout = 300, .max_restarts = -1},
+        .group = {.ranks = 1, .timeout = 300, .start_timeout = 300, .max_restarts = -1},
         .device = "auto",
         .dtype = "auto",
         .kv_cache_dtype = "auto",
@@ -152,6 +152,8 @@ static void read_flags(ServeFlags *server, const Command *own, bool serves, int 
          "where ranks connect (a free port, on loopback unless some are on other hosts)"},
         {"rank-timeout", FLAG_NUMBER, &options->group.timeout, "SECONDS",
          "for how long the ranks may leave an order unanswered (300)", 0.1, 1e7},
+        {"start-timeout", FLAG_NUMBER, &options->group.start_timeout, "SECONDS",
+         "the same while they start, if it is longer (300)", 0.1, 1e7},
         {"max-restarts", FLAG_INT, &options->group.max_restarts, "N",
          "how often failed ranks are started again (10; 0 with --launcher none)", 0, 1e9},
         {"device", FLAG_CHOICE, &options->device, "auto|cuda|cpu",

@@ -88,13 +88,22 @@ static const Rank *first_debtor(const Group *group) {
     return NULL;
 }
 
+// MPI, CUDA and NCCL take far longer to start than a step does, and say nothing meanwhile.
+static bool is_start_timed(const Group *group) {
+    return group->phase < RUNNING && group->options.start_timeout >= group->options.timeout;
+}
+
+static double silence_allowed(const Group *group) {
+    return is_start_timed(group) ? group->options.start_timeout : group->options.timeout;
+}
+
 // Ranks that the user starts may take as long as they like to come, the first time.
 static void restart_silence(Group *group) {
     if (first_debtor(group) &&
         (group->phase != JOINING || group->child.pid || group->ranks[0].loaded)) {
-        const struct timeval timeout = timeval_of(group->options.timeout);
+        const struct timeval timeout = timeval_of(silence_allowed(group));
         evtimer_add(group->silence, &timeout);
-        group->silence_due = clock_seconds() + group->options.timeout;
+        group->silence_due = clock_seconds() + silence_allowed(group);
     } else {
         evtimer_del(group->silence);
     }
@@ -122,9 +131,10 @@ static void on_silence(evutil_socket_t descriptor, short what, void *context) {
     }
     Error cause;
     error_set(&cause, CODE_DEADLINE_EXCEEDED,
-              "%s %s %s not %s, and no rank has answered for %g s (--rank-timeout)",
+              "%s %s %s not %s, and no rank has answered for %g s (--%s-timeout)",
               count > 1 ? "ranks" : "rank", debtors, count > 1 ? "have" : "has",
-              tasks[group->phase], group->options.timeout);
+              tasks[group->phase], silence_allowed(group),
+              is_start_timed(group) ? "start" : "rank");
     fail(group, &cause);
 }
 

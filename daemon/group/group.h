@@ -24,6 +24,7 @@ typedef struct {
     int ranks;
     const char *endpoint, *hostfile; // the user's, or NULL
     double timeout;                  // seconds for which ranks that owe an answer may all be silent
+    double start_timeout;            // the same until they are ready, if it is longer
     int max_restarts;                // for its owner to keep to
 } GroupOptions;
 

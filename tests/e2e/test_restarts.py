@@ -8,7 +8,7 @@ import pytest
 import torch
 import weights
 from models import edit_json, random_ids
-from server import Server, is_alive, wait_until
+from server import WORKER, Server, is_alive, refusal, wait_until
 from test_processes import LONG_CONTEXT, check_all_gone, descendants, start_endless
 from web import Web
 from weights import FLAGS, PROMPT, SETTINGS, probe, read_tensors, write_folder
@@ -191,3 +191,15 @@ def test_a_stop_during_a_restart_lets_requests_finish(tiny):
         server.process.terminate()
         assert len(client.finish(call).sample.ids) == 5
         assert server.wait() == 0
+
+
+def test_a_start_may_take_longer_than_a_step(tiny, tmp_path):
+    slow = tmp_path / "worker"
+    slow.write_text(f'#!/bin/sh\nsleep 1\nexec {WORKER} "$@"\n')
+    slow.chmod(0o755)
+    flags, env = [*FLAGS, "--rank-timeout=0.3"], {"ROUSE_WORKER": str(slow)}
+    assert "0.5 s (--start-timeout)" in refusal(tiny, *flags, "--start-timeout=0.5", env=env)
+    with Server(tiny, *flags, env=env) as server, Client(server) as client:
+        strike(client)
+        wait_until(lambda: "the ranks are back" in server.log)
+        assert "has not started" not in server.log
