@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "kernels/cuda/experts/mixture.h"
+#include "kernels/cuda/latent/latent.h"
 #include "kernels/cuda/quantized/quantized.h"
 #include "kernels/cuda/recurrence/recur.h"
 
@@ -28,7 +29,8 @@ static Workspace lay_out(const Gpu *gpu, void *base) {
     w.slots.marks = carve(&carving, slots * w.slots.marks_width, sizeof(uint32_t));
     w.packet = carve(&carving, gpu->packet_bytes, 1);
     w.rows = carve(&carving, rows, sizeof(Row));
-    w.normed = carve(&carving, rows * limits->hidden, sizeof(uint16_t));
+    w.normed =
+        carve(&carving, rows * MAX(limits->hidden, limits->widest_projected), sizeof(uint16_t));
     w.records = carve(&carving, (size_t)gpu->tiling.max_records * limits->heads.kv,
                       RECORD_FLOATS(limits->heads.size) * sizeof(float));
     w.product_scratch = carve(
@@ -36,24 +38,30 @@ static Workspace lay_out(const Gpu *gpu, void *base) {
     w.quantized = carve(&carving, gpu->quantized_bytes, 1);
     w.chosen = carve(&carving, mixture_report_bytes(limits, limits->max_rows), 1);
     const size_t layers = MAX(recurrence_scratch_bytes(limits), mixture_scratch_bytes(limits));
-    w.scratch = carve(&carving, MAX(gpu_scratch_bytes(gpu), layers), 1);
+    w.scratch =
+        carve(&carving, MAX(MAX(gpu_scratch_bytes(gpu), latent_scratch_bytes(limits)), layers), 1);
     w.bytes = carving.used;
     return w;
 }
 
-static bool check_limits(const Gpu *gpu, const Limits *limits, Error *err) {
-    const int size = limits->heads.size, block = limits->block_size;
-    if (limits->type != DTYPE_BF16 && limits->type != DTYPE_F16)
-        return FAIL(err, CODE_UNIMPLEMENTED, "CUDA runs bfloat16 and float16, not %s",
-                    dtype_name(limits->type));
-    if (limits->latent.size > 0)
-        return FAIL(err, CODE_UNIMPLEMENTED, "CUDA has no kernels for latent attention");
+static bool check_heads(const Limits *limits, Error *err) {
+    const int size = limits->heads.size;
     if (size != 64 && size != 128 && size != 256)
         return FAIL(err, CODE_UNIMPLEMENTED, "CUDA runs head sizes 64, 128 and 256, not %d", size);
     if (limits->heads.unrotated % 16 != 0)
         return FAIL(err, CODE_UNIMPLEMENTED,
                     "CUDA rotates a multiple of 16 channels of a head, not %d",
                     size - limits->heads.unrotated);
+    return true;
+}
+
+static bool check_limits(const Gpu *gpu, const Limits *limits, Error *err) {
+    const int block = limits->block_size;
+    if (limits->type != DTYPE_BF16 && limits->type != DTYPE_F16)
+        return FAIL(err, CODE_UNIMPLEMENTED, "CUDA runs bfloat16 and float16, not %s",
+                    dtype_name(limits->type));
+    if (!(limits->latent.size > 0 ? latent_check : check_heads)(limits, err))
+        return false;
     if (limits->hidden % 8 != 0)
         return FAIL(err, CODE_UNIMPLEMENTED,
                     "CUDA needs a hidden size that is a multiple of 8, not %d", limits->hidden);
@@ -81,8 +89,9 @@ static bool configure(Backend *backend, const Limits *limits, Error *err) {
         return false;
     gpu->limits = *limits;
     backend->activation_type = limits->type;
-    if (!tiling_init(&gpu->tiling, limits, gpu->queue.processors, &gpu->queue.variant,
-                     gpu->options.deterministic))
+    // Latent attention needs no plan, and so gets an empty one.
+    if (limits->latent.size == 0 && !tiling_init(&gpu->tiling, limits, gpu->queue.processors,
+                                                 &gpu->queue.variant, gpu->options.deterministic))
         return FAIL(err, CODE_RESOURCE_EXHAUSTED, "the host is out of memory");
     gpu->packet_bytes = gpu_packet_bytes(limits, &gpu->tiling);
     gpu->workspace = lay_out(gpu, NULL);
@@ -167,6 +176,9 @@ static const Ops cuda_ops = {
     .experts = gpu_experts,
     .project_input = gpu_project_input,
     .recur = gpu_recur,
+    .project = gpu_project,
+    .fold = gpu_fold,
+    .latent_attention = gpu_latent_attention,
     .head = gpu_head,
     .sample = gpu_sample,
     .tap = gpu_tap,

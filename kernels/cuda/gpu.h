@@ -188,6 +188,8 @@ void gpu_tap_cache(Backend *backend, const CacheTapOp *op);
 // layers.c
 size_t gpu_scratch_bytes(const Gpu *gpu);
 void gpu_multiply(Gpu *gpu, Product product);
+// From dense rows of 16-bit values, to some columns of rows that are `width` wide.
+void gpu_multiply_rows(Gpu *gpu, void *output, int width, const void *input, const Matrix *matrix);
 void gpu_sum_over_ranks(Gpu *gpu, float *values, size_t count); // may use the scratch
 void gpu_embed(Backend *backend, const EmbedOp *op);
 void gpu_attention_input(Backend *backend, const AttentionInputOp *op);

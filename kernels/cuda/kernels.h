@@ -60,6 +60,7 @@ typedef struct {
 typedef struct {
     int32_t token, position;
     int32_t block; // that takes its key and value; negative in a padding row
+    int32_t slot;
 } Row;
 
 typedef struct {

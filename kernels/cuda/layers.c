@@ -335,6 +335,30 @@ void gpu_project_input(Backend *backend, const ProjectInputOp *op) {
     }
 }
 
+void gpu_multiply_rows(Gpu *gpu, void *output, int width, const void *input, const Matrix *matrix) {
+    if (!can_multiply(gpu, matrix))
+        return;
+    const DType type = gpu->limits.type;
+    const SkinnyArgs args = {
+        .kind = SKINNY_HEADS,
+        .count = gpu->rows,
+        .cols = matrix->cols,
+        .input = input,
+        .weights = {matrix->data},
+        .output = output,
+        .width = width,
+        .heads.heads = {.query = matrix->rows / 16, .size = 16},
+        .outputs = matrix->rows,
+    };
+    if (is_skinny(gpu, gpu->rows, matrix, 1, type, false))
+        multiply_skinny(gpu, args, matrix, 1);
+    else if (any_quantized(matrix, 1))
+        quantized_multiply(gpu, (Product){output, type, width, .count = gpu->rows},
+                           &(Source){input}, matrix, 1);
+    else
+        gpu_multiply(gpu, (Product){output, type, width, input, *matrix, gpu->rows});
+}
+
 void gpu_sum_over_ranks(Gpu *gpu, float *values, size_t count) {
     const Collective *collective = gpu->limits.collective;
     if (!sums_integers(gpu)) {

@@ -15,9 +15,9 @@ enum {
 
 static size_t widest_input(const Limits *limits) {
     const Recurrence *shape = &limits->recurrence;
-    const int mixed = MAX(limits->heads.query * limits->heads.size,
+    const int mixed = MAX(limits->heads.query * MAX(limits->heads.size, limits->latent.value_size),
                           shape->groups * shape->heads * shape->value_size);
-    return MAX(MAX(limits->hidden, limits->intermediate), mixed);
+    return MAX(MAX(limits->hidden, limits->intermediate), MAX(mixed, limits->widest_projected));
 }
 
 static size_t widest_output(const Limits *limits) {

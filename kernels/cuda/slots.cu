@@ -68,7 +68,7 @@ static __global__ void __launch_bounds__(FLAT_THREADS) resolve_rows(const RowsAr
         const int32_t *table = slots.tables + (size_t)row.slot * slots.table_width;
         const bool sampled = row.token == TOKEN_LAST_SAMPLED;
         args.rows[i] = {sampled ? slots.slots[row.slot].last_token : row.token, row.position,
-                        table[row.position >> slots.block_shift]};
+                        table[row.position >> slots.block_shift], row.slot};
     } else if (i < args.padded) {
         args.rows[i] = {-1, 0, -1};
     }

@@ -176,7 +176,9 @@ static void balance(Tiling *tiling, TileKind kind) {
 void tiling_plan(Tiling *tiling, const Batch *batch) {
     tiling->piece_counts[TILE_NARROW] = tiling->piece_counts[TILE_WIDE] = 0;
     tiling->merge_count = tiling->record_count = 0;
-    for (int i = 0; i < batch->span_count && tiling->heads.query > 0; i++)
+    if (tiling->heads.query == 0)
+        return;
+    for (int i = 0; i < batch->span_count; i++)
         add_tiles(tiling, &batch->spans[i]);
     balance(tiling, TILE_NARROW);
     balance(tiling, TILE_WIDE);

@@ -14,3 +14,9 @@ if have_emulator
   executable('bench_recurrence_emulated', 'recurrence.c', mixer_sources,
              dependencies: [ops_deps, emulated_cuda_kernels])
 endif
+executable('bench_latents', 'latents.c', latent_layer_sources,
+           dependencies: [ops_deps, cuda_kernels, openmp])
+if have_emulator
+  executable('bench_latents_emulated', 'latents.c', latent_layer_sources,
+             dependencies: [ops_deps, emulated_cuda_kernels])
+endif

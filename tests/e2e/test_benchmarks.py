@@ -83,9 +83,10 @@ def test_every_row_is_measured_and_compared(tmp_path):
 def test_the_cuda_side_on_the_emulator(tmp_path):
     if not (BUILD / "tests/bench/bench_ops_emulated").exists():
         pytest.skip("the emulator is built only with the CUDA Toolkit, on x86-64")
-    rows = "--match=^(8B step: decode 1|1B, batch 1: idle|decode .* FP8 cache)$"
+    rows = "--match=^(8B step: decode 1|1B, batch 1: idle|decode .* FP8 cache|decode sparse .*96)$"
     figures = bench(tmp_path, rows, device="emulator")
     assert figures["decode attention, 64 x 2048, FP8 cache"]["value"] > 0
+    assert figures["decode sparse latent attention, 64 x 4096"]["value"] > 0
     assert figures["8B step: decode 1"]["value"] > 0
     assert 0 <= figures["1B, batch 1: idle"]["value"] < 100
 

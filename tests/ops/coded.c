@@ -212,12 +212,15 @@ void coded_write(Rig *rig, const Matrix *matrix, uint64_t seed) {
 static Coded make_plain(Rig *rig, int rows, int cols, uint64_t seed) {
     const DType type = rig->limits.type;
     const size_t count = (size_t)rows * cols;
-    Coded coded = {{rig_alloc(rig, count * dtype_size(type)), type, rows, cols},
-                   NEW_ARRAY(double, count)};
+    const size_t bytes = rig->ops->matrix_bytes(rig->backend, type, rows, cols);
+    Coded coded = {{rig_alloc(rig, bytes), type, rows, cols}, NEW_ARRAY(double, count)};
     float *values = NEW_ARRAY(float, count);
     for (size_t i = 0; i < count; i++)
         coded.weights[i] = values[i] = rounded_to(type, random_value(seed, i) / sqrtf(cols));
-    rig_put(rig, coded.matrix.data, type, values, count);
+    const Patch patch = {0, rows, 0, cols, values, DTYPE_F32, cols * sizeof *values};
+    Error err;
+    rig_fill(rig, coded.matrix.data, 0, bytes);
+    MUST(rig->ops->write_patch(rig->backend, &coded.matrix, &patch, &err));
     free(values);
     return coded;
 }

@@ -75,6 +75,17 @@ test('cuda_recurrence',
   suite: 'gpu',
   kwargs: tap,
 )
+latent_layer_sources = files('latent_layer.c', 'coded.c')
+test('cpu_latents',
+  executable('test_cpu_latents', 'test_cpu_latents.c', latent_layer_sources, dependencies: ops_deps),
+  kwargs: tap,
+)
+cuda_latents_sources = files('test_cuda_latents.c') + latent_layer_sources
+test('cuda_latents',
+  executable('test_cuda_latents', cuda_latents_sources, dependencies: [ops_deps, cuda_kernels]),
+  suite: 'gpu',
+  kwargs: tap,
+)
 cuda_experts_sources = files('test_cuda_experts.c') + mixture_sources
 test('cuda_experts',
   executable('test_cuda_experts', cuda_experts_sources, dependencies: [ops_deps, cuda_kernels]),

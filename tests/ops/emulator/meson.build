@@ -58,6 +58,7 @@ if have_emulator
   foreach name, sources : {'emulated_ops': cuda_ops_sources, 'emulated_paths': path_sources,
                            'emulated_weights': cuda_weights_sources, 'emulated_kv': cuda_kv_sources,
                            'emulated_recurrence': cuda_recurrence_sources,
+                           'emulated_latents': cuda_latents_sources,
                            'emulated_experts': cuda_experts_sources,
                            'emulated_quantized': cuda_quantized_sources}
     test(name,

@@ -9,6 +9,7 @@ from .baselines import Ceiling, Transformers
 from .bench import PRODUCT_CEILING, READ_CEILING, Part
 from .experts import EXPERTS_PARTS
 from .kernels import Attention, Batch, Kernel, Linear, PeerKernel, Step
+from .latents import LATENT_KERNELS
 from .recurrence import RECURRENT_KERNELS
 from .serving import Cost, Idle, Launch, Serving
 
@@ -154,4 +155,5 @@ PARTS = (
     Part("steps", "Where a step's time goes", STEPS),
     *EXPERTS_PARTS,
     Part("recurrence", "A recurrent layer", RECURRENT_KERNELS),
+    Part("latents", "Latent attention", LATENT_KERNELS),
 )
