@@ -7,4 +7,5 @@ subdir('api')
 subdir('cli')
 
 # The coordinator links neither CUDA nor MPI.
-executable('rouse', cli_sources, 'cli/serve_flags.c', dependencies: api, install: true)
+executable('rouse', cli_sources, 'cli/serve_flags.c', 'cli/speculative_config.c',
+           dependencies: api, install: true)

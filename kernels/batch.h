@@ -11,6 +11,7 @@ enum {
     MAX_LOGIT_BIASES = 1024,
     MAX_TOP_LOGPROBS = 1024,
     MAX_BANS = 256, // of one pick
+    MAX_SPAN_DRAFTS = 16,
 };
 
 enum {
@@ -21,6 +22,7 @@ enum {
     STATE_EMPTY = -1,        // in Span.state_from: zeros, before a sequence's first token
     TOKEN_NOT_FINITE = -1,   // in Results.tokens: a logit was NaN or infinite
     TOKEN_NONE_ALLOWED = -2, // in Results.tokens: the masks left nothing to sample
+    TOKEN_REJECTED = -3,     // in Results.tokens: the row is a wrong draft, or follows one
 };
 
 typedef struct {
@@ -65,6 +67,9 @@ typedef struct {
     // Records of recurrent state, which may be the same. No other span of the batch reads or writes
     // `state_to`.
     int32_t state_from, state_to;
+    // So many of its last rows, never all, are guesses. They are computed as any others, but
+    // `state_to` gets the state from before them.
+    int32_t drafts;
 } Span;
 
 // An id, below Limits.vocab, that one pick may not sample. A pick's bans may repeat an id.
@@ -77,10 +82,11 @@ typedef struct {
 typedef struct {
     int32_t row, slot;
     int32_t position;   // of the token to sample or score: one past the row's own
-    int32_t target;     // the token to score, or TARGET_SAMPLE, which a slot has once at most
+    int32_t target;     // the token to score, or TARGET_SAMPLE, which a slot has once at each depth
     int32_t top;        // how many of the likeliest tokens to report, or TOP_NONE for no logprobs
     int32_t top_offset; // where they go in Results.top_ids
     int32_t first_ban, ban_count; // in Batch.bans; a scored pick has none
+    int32_t depth;                // which of its span's drafts the row is, from 1; else 0
 } Pick;
 
 typedef struct {
@@ -98,6 +104,7 @@ typedef struct {
     int ban_count;
     const Ban *bans;
     bool reports_experts;
+    int max_depth; // of the picks
 } Batch;
 
 typedef struct {

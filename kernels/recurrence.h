@@ -40,9 +40,10 @@ typedef struct {
     const float *bias; // [channels], or NULL
 } Convolution;
 
-// Takes each span from record Span.state_from to record state_to. A record holds, for this layer,
-// the convolutions' last inputs and each head's float32 matrix S [key_size][value_size]. With the
-// convolved q, k and v of a token, t = softplus(step + step_bias) and decay = exp(-exp(rate) t):
+// Takes each span from record Span.state_from to record state_to, drafts aside. A record holds, for
+// this layer, the convolutions' last inputs and each head's float32 matrix S
+// [key_size][value_size]. With the convolved q, k and v of a token, t = softplus(step + step_bias)
+// and decay = exp(-exp(rate) t):
 //
 //   Mamba2     S = decay S + k (t v)^T
 //              y = S^T q + skip v

@@ -24,6 +24,10 @@
 // no shift by the largest; they are -inf wherever the processed logprobs are.
 //
 // After a negative token the slot's last token is 0, so a step already in flight stays in bounds.
+//
+// A draft is right if the pick before it sampled that very token. Its own pick is then what plain
+// decoding would have come to, noise and penalties included. Otherwise it gives TOKEN_REJECTED, and
+// leaves the slot's last token and penalties alone. So picks are sampled one depth after another.
 #pragma once
 
 #include <math.h>

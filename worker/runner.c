@@ -212,7 +212,8 @@ bool runner_poll(Runner *runner, Worker__StepResult *result, bool *done, Error *
         return true;
     }
 
-    runner->polled++;
+    if (++runner->polled == runner->launched)
+        slots_settle(runner->slots, results);
     *result = (Worker__StepResult)WORKER__STEP_RESULT__INIT;
     result->id = flight->id;
     result->checksum = XXH3_64bits(results->tokens, flight->pick_count * sizeof *results->tokens);

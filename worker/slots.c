@@ -17,6 +17,7 @@ struct Slots {
     const Limits *limits;
     int pool_blocks, pool_records;
     uint64_t serial;
+    int unsettled;   // drafts of the last batch, until its results have been seen
     Slot *slots;     // [max_slots]
     Record *records; // [pool_records]
     Batch batch;
@@ -143,13 +144,19 @@ static bool add_span(Slots *slots, const Worker__Step *step, size_t i, Error *er
     const int end = slot->length + (int)length;
     if (end > slot->blocks * slots->limits->block_size || end > slots->limits->max_length)
         return FAIL(err, CODE_INTERNAL, "slot %u has no block for position %d", index, end - 1);
+    const uint32_t drafts = step->n_span_drafts > 0 ? step->span_drafts[i] : 0;
+    if (drafts >= length || drafts > MAX_SPAN_DRAFTS)
+        return FAIL(err, CODE_INTERNAL, "the span of slot %u has too many drafts", index);
     const int32_t *tokens = step->tokens + first_row;
     const int implied = tokens[0] == TOKEN_LAST_SAMPLED && slot->has_sampled;
     if (!are_ids(slots, tokens + implied, length - implied, slots->limits->max_rows))
         return FAIL(err, CODE_INTERNAL, "the span of slot %u has a token id out of range", index);
 
-    VEC_PUSH(&slots->spans, (Span){(int32_t)index, first_row, (int32_t)length, slot->length});
-    slot->length = end;
+    VEC_PUSH(&slots->spans, (Span){(int32_t)index, first_row, (int32_t)length, slot->length,
+                                   .drafts = (int32_t)drafts});
+    slot->length = end - (int)drafts;
+    slots->unsettled += (int)drafts;
+    slots->batch.max_depth = MAX(slots->batch.max_depth, (int)drafts);
     slot->ran_in = slots->serial;
     slots->batch.row_count += (int)length;
     return true;
@@ -171,7 +178,8 @@ static bool add_states(Slots *slots, Span *span, int32_t from, uint32_t to, Erro
                     span->slot, span->first_position, source ? source->length : 0);
     if (source)
         source->read_in = slots->serial;
-    *target = (Record){span->first_position + span->length, .written_in = slots->serial};
+    *target =
+        (Record){span->first_position + span->length - span->drafts, .written_in = slots->serial};
     span->state_from = from;
     span->state_to = (int32_t)to;
     return true;
@@ -179,6 +187,7 @@ static bool add_states(Slots *slots, Span *span, int32_t from, uint32_t to, Erro
 
 static bool add_picks(Slots *slots, const Worker__Step *step, Error *err) {
     const Span *span = slots->spans.items;
+    int checked = 0; // drafts
     for (size_t i = 0; i < step->n_pick_rows; i++) {
         if (step->pick_rows[i] >= step->n_tokens ||
             (i > 0 && step->pick_rows[i] <= step->pick_rows[i - 1]))
@@ -187,18 +196,22 @@ static bool add_picks(Slots *slots, const Worker__Step *step, Error *err) {
                       top = step->pick_tops[i];
         while (row >= span->first_row + span->length)
             span++;
-        const bool samples = target == TARGET_SAMPLE && row == span->first_row + span->length - 1;
+        const int depth = row - (span->first_row + span->length - span->drafts - 1);
+        const bool samples = target == TARGET_SAMPLE && depth >= 0;
+        checked += samples && depth > 0 && i > 0 && step->pick_rows[i - 1] + 1 == (uint32_t)row &&
+                   step->pick_targets[i - 1] == TARGET_SAMPLE;
         if ((!samples && !are_ids(slots, &target, 1, 1)) || top < TOP_NONE ||
             top > slots->limits->max_top)
             return FAIL(err, CODE_INTERNAL, "pick %zu has a target or a count out of range", i);
 
         const int32_t position = span->first_position + row - span->first_row + 1;
-        VEC_PUSH(&slots->picks,
-                 (Pick){row, span->slot, position, target, top, slots->batch.top_count});
+        VEC_PUSH(&slots->picks, (Pick){row, span->slot, position, target, top,
+                                       slots->batch.top_count, .depth = MAX(depth, 0)});
         slots->batch.top_count += MAX(top, 0);
         slots->slots[span->slot].has_sampled |= samples;
     }
-    return true;
+    return checked == slots->unsettled ||
+           FAIL(err, CODE_INTERNAL, "a draft, or the row before one, does not sample");
 }
 
 static bool add_bans(Slots *slots, const Worker__Step *step, Error *err) {
@@ -228,8 +241,11 @@ static bool add_bans(Slots *slots, const Worker__Step *step, Error *err) {
 static bool read_step(Slots *slots, const Worker__Step *step, Error *err) {
     if (step->n_block_slots != step->n_block_ids || step->n_span_slots != step->n_span_lengths ||
         step->n_pick_rows != step->n_pick_targets || step->n_pick_rows != step->n_pick_tops ||
-        step->n_ban_picks != step->n_ban_ids || step->n_ban_picks != step->n_ban_after)
+        step->n_ban_picks != step->n_ban_ids || step->n_ban_picks != step->n_ban_after ||
+        (step->n_span_drafts > 0 && step->n_span_drafts != step->n_span_slots))
         return FAIL(err, CODE_INTERNAL, "its parallel lists differ in length");
+    if (slots->unsettled > 0)
+        return FAIL(err, CODE_INTERNAL, "it follows drafts that are still being checked");
     const size_t states = slots->pool_records > 0 ? step->n_span_slots : 0;
     if (step->n_span_states_from != states || step->n_span_states_to != states)
         return FAIL(err, CODE_INTERNAL, "it must name records for %zu spans", states);
@@ -277,4 +293,13 @@ const Batch *slots_advance(Slots *slots, const Worker__Step *step, Error *err) {
     batch->bans = slots->bans.items;
     batch->ban_count = (int)slots->bans.count;
     return batch;
+}
+
+void slots_settle(Slots *slots, const Results *results) {
+    for (size_t i = 0; slots->unsettled > 0 && slots->pool_records == 0 && i < slots->picks.count;
+         i++) {
+        const Pick *pick = &slots->picks.items[i];
+        slots->slots[pick->slot].length += pick->depth > 0 && results->tokens[i] != TOKEN_REJECTED;
+    }
+    slots->unsettled = 0;
 }

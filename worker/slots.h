@@ -21,3 +21,7 @@ void slots_reset(Slots *slots);
 // The batch points into `slots` and `step`, and is valid until the next call. A refused plan
 // may have been applied in part, so no plan may follow it.
 const Batch *slots_advance(Slots *slots, const Worker__Step *step, Error *err);
+
+// Takes the results of the last batch, and advances its slots by the drafts that were right. After
+// a batch with drafts, no plan is taken until then.
+void slots_settle(Slots *slots, const Results *results);

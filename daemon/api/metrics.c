@@ -148,6 +148,21 @@ static void write_records(Page *page, const EngineStats *stats, const EngineConf
                 stats->snapshots);
 }
 
+static void write_drafts(Page *page, const DraftCounts *counts, int places) {
+    const char *name = "spec_decode_num_accepted_tokens_per_pos_total";
+    write_family(page, name, "counter", "Drafted tokens that were right, by their place.");
+    uint64_t accepted = 0;
+    for (int i = 0; i < places; i++) {
+        char label[32];
+        snprintf(label, sizeof label, ",position=\"%d\"", i);
+        write_line(page, name, "", label, (double)counts->accepted[i]);
+        accepted += counts->accepted[i];
+    }
+    write_counter(page, "spec_decode_num_accepted_tokens_total", "All of those.", accepted);
+    write_counter(page, "spec_decode_num_draft_tokens_total", "Tokens drafted.", counts->tokens);
+    write_counter(page, "spec_decode_num_drafts_total", "Runs of them.", counts->spans);
+}
+
 static void write_requests(Page *page, const Metrics *metrics, const EngineStats *stats) {
     write_gauge(page, "num_requests_running", "Sequences that run.", "", stats->running);
     write_gauge(page, "num_requests_waiting", "Sequences that wait.", "", stats->waiting);
@@ -211,6 +226,8 @@ void metrics_write(Text *out, const Metrics *metrics, const EngineStats *stats,
     write_cache(&page, stats, sizes);
     if (sizes->records > 0)
         write_records(&page, stats, sizes);
+    if (sizes->speculation.drafts > 0)
+        write_drafts(&page, &stats->drafts, sizes->speculation.drafts);
     write_steps(&page, metrics);
     write_lifecycle(&page, lifecycle);
     for (HistogramName name = 0; name < HISTOGRAM_COUNT; name++)

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #include "daemon/chat/reply_parser.h"
+#include "daemon/engine/engine.h"
 #include "daemon/group/group.h"
 #include "proto/rouse.pb-c.h"
 
@@ -16,6 +17,21 @@ static inline const char *logprobs_mode_name(Rouse__LogprobsMode mode) {
     static const char *const names[] = {"raw_logprobs", "processed_logprobs", "raw_logits",
                                         "processed_logits"};
     return names[mode - ROUSE__LOGPROBS_MODE__RAW];
+}
+
+typedef struct {
+    const char *method;           // "ngram", "draft_model", "mtp", or "" for none
+    const char *model, *revision; // of a draft model; or NULL
+    const char *quantization;     // "" follows the target
+    SpeculationConfig sizes;      // a max_batch of 0 leaves it to the device
+} SpeculationOptions;
+
+// Drafts are cheap while a step is bound by reading the weights, which ends far sooner on a CPU.
+static inline SpeculationConfig speculation_sizes(const SpeculationOptions *options, bool on_gpu) {
+    SpeculationConfig sizes = options->sizes;
+    if (sizes.max_batch == 0)
+        sizes.max_batch = on_gpu ? 32 : 4;
+    return sizes;
 }
 
 typedef struct {
@@ -40,6 +56,7 @@ typedef struct {
     int snapshot_interval; // tokens
     double memory_fraction;
     bool prefix_caching, overlap;
+    SpeculationOptions speculation;
 
     int max_logprobs; // -1 for MAX_LOGPROBS_LIMIT
     Rouse__LogprobsMode logprobs_mode;

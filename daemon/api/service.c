@@ -290,6 +290,7 @@ static bool choose_sizes(Service *service, Error *err) {
         .records = capacity.records,
         .snapshot_interval = options->snapshot_interval,
         .route_bytes = sizeof(uint16_t) * first->expert_layers * first->experts_per_token,
+        .speculation = speculation_sizes(&options->speculation, strcmp(first->device, "cpu") != 0),
     };
     report_sizes(service);
     return true;

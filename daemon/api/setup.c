@@ -27,4 +27,10 @@ void setup_describe(Worker__Setup *setup, const ServeOptions *options, const Ser
     setup->cache_bytes = options->cache_bytes;
     setup->eager = options->eager;
     setup->deterministic = options->deterministic;
+
+    const SpeculationOptions *speculation = &options->speculation;
+    setup->draft_method = (char *)speculation->method;
+    setup->max_drafts = speculation->sizes.drafts;
+    setup->max_draft_spans = speculation_sizes(speculation, true).max_batch;
+    setup->draft_quantization = (char *)speculation->quantization;
 }

@@ -3,6 +3,7 @@
 #include <jansson.h>
 
 #include "common/number.h"
+#include "daemon/cli/speculative_config.h"
 #include "daemon/cli/vllm_flags.h"
 
 enum { DEFAULT_PORT = 8000, UNSET = -1 };
@@ -202,6 +203,9 @@ static void read_flags(ServeFlags *server, const Command *own, bool serves, int 
          "overlap steps; on, unless --no-async-scheduling"},
     };
     const Flag of_server[] = {
+        {"speculative-config", FLAG_JSON, &server->speculative_config, "JSON",
+         "check guessed tokens along with each step, such as {\"method\": \"ngram\"} (off)",
+         .alias = "-sc"},
         {"served-model-name", FLAG_WORDS, &server->names, "NAME...",
          "what requests may call the model; replies use the first (MODEL)"},
         {"generation-config", FLAG_CHOICE, &words.generation_config, "auto|vllm",
@@ -269,6 +273,7 @@ static void read_flags(ServeFlags *server, const Command *own, bool serves, int 
     server->quantization_config = json_dumps(words.quantization, 0);
     options->quantization_config = server->quantization_config ? server->quantization_config : "";
     json_decref(words.quantization);
+    options->speculation = speculative_config_read(server->speculative_config, argv[0]);
     if (words.fake_quant)
         read_fake_quant(options, words.fake_quant, argv[0]);
     fill_in(server, argv[0]);
@@ -296,6 +301,7 @@ void model_flags_read(ServeFlags *server, const Command *own, int argc, char **a
 
 void serve_flags_clear(ServeFlags *flags) {
     free(flags->quantization_config);
+    json_decref(flags->speculative_config);
     VEC_FREE(&flags->names);
     VEC_FREE(&flags->keys.api_keys);
     VEC_FREE(&flags->keys.allowed);

@@ -1,6 +1,8 @@
 // The command line of `rouse serve`, and of the other commands that take a model.
 #pragma once
 
+#include <jansson.h>
+
 #include "daemon/api/options.h"
 #include "daemon/cli/access.h"
 
@@ -13,6 +15,7 @@ typedef struct {
     ServerKeys keys;
     Guard rpc_guard; // empty, as the keys of `http` are, until server_keys_load
     char *quantization_config;
+    json_t *speculative_config;
     int64_t device_bytes; // of `rouse inspect`, which takes the same flags
 } ServeFlags;
 

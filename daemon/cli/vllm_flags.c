@@ -70,7 +70,6 @@ const ForeignFlag vllm_flags[] = {
     {"cpu-offload-gb", FLAG_STRING, "0|0.0"},
     {"calculate-kv-scales", FLAG_SWITCH, "off", .advice = "the cache needs no scales"},
     {"kv-transfer-config", FLAG_STRING, ""},
-    {"speculative-config", FLAG_STRING, ""},
     {"enable-lora", FLAG_SWITCH, "off", .advice = "merge the adapter into the checkpoint"},
     {"lora-modules", FLAG_WORDS, "", .advice = "merge the adapter into the checkpoint"},
     {"max-loras", FLAG_STRING, "1"},

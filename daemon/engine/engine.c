@@ -81,9 +81,16 @@ void engine_set_time(Engine *engine, double now) {
     engine->scheduler.now = now;
 }
 
+// Where a sequence goes on after its drafts is known only once they have been checked.
+static bool must_wait(Engine *engine) {
+    const int steps = steps_in_flight(engine);
+    return steps == engine->scheduler.config.max_steps ||
+           (steps > 0 && (plan_after(engine, engine->steps_planned - 1)->has_drafts ||
+                          scheduler_wants_drafts(&engine->scheduler)));
+}
+
 const Worker__Step *engine_schedule(Engine *engine) {
-    if (engine->scheduler.gate == GATE_SHUT ||
-        steps_in_flight(engine) == engine->scheduler.config.max_steps)
+    if (engine->scheduler.gate == GATE_SHUT || must_wait(engine))
         return NULL;
     Plan *plan = plan_after(engine, engine->steps_planned);
     plan_begin(plan);
@@ -174,6 +181,15 @@ static void take_token(Engine *engine, Sequence *sequence, Output *output) {
         scheduler_end(&engine->scheduler, sequence);
 }
 
+// The span's sample is the next pick.
+static void settle_drafts(Engine *engine, const PlannedSpan *span, const Picks *picks) {
+    const int32_t *outcomes = &picks->result->tokens[picks->pick + 1];
+    int accepted = 0;
+    while (accepted < span->drafts && outcomes[accepted] != RESULT_REJECTED)
+        accepted++;
+    scheduler_accept(&engine->scheduler, span->sequence, span->drafts, accepted);
+}
+
 // The picks of a sequence that has ended are dropped. Those of a preempted one still count.
 static void complete_span(Engine *engine, const PlannedSpan *span, Picks *picks) {
     Sequence *sequence = span->sequence;
@@ -185,10 +201,12 @@ static void complete_span(Engine *engine, const PlannedSpan *span, Picks *picks)
         if (sequence->state != SEQUENCE_ENDED)
             take_score(engine, request, &output);
     }
-    if (span->samples) {
+    if (span->drafts > 0)
+        settle_drafts(engine, span, picks);
+    for (int i = 0; i < span->samples + span->drafts; i++) {
         Output output = next_pick(picks, OUTPUT_TOKEN, request->logprobs);
         finite &= output.token != RESULT_NOT_FINITE;
-        if (sequence->state != SEQUENCE_ENDED)
+        if (sequence->state != SEQUENCE_ENDED && output.token != RESULT_REJECTED)
             take_token(engine, sequence, &output);
     }
     if (!finite)
@@ -299,5 +317,6 @@ EngineStats engine_stats(const Engine *engine) {
         .cached_tokens = scheduler->cached_tokens,
         .generated_tokens = engine->generated_tokens,
         .preemptions = scheduler->preemptions,
+        .drafts = scheduler->speculation.counts,
     };
 }

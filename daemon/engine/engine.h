@@ -12,6 +12,16 @@
 typedef struct Engine Engine;
 typedef struct Request Request;
 
+enum { MAX_DRAFTS = 16 };
+
+typedef struct {
+    int drafts;    // the most that a sequence has checked in a step; 0 turns speculation off
+    int max_batch; // with more sequences running, none has any
+    // Drafts are what followed an earlier occurrence of the last tokens, so many of which must
+    // match. If these are 0, the ranks make the drafts.
+    int shortest_match, longest_match;
+} SpeculationConfig;
+
 typedef struct {
     int blocks, block_size; // the KV pool
     int max_slots;          // sequences that may run at once
@@ -22,6 +32,7 @@ typedef struct {
     int records;           // of recurrent state; 0 for a model that has none
     int snapshot_interval; // tokens between its snapshots
     size_t route_bytes;    // of one token's routed experts; 0 for a model that has none
+    SpeculationConfig speculation;
 } EngineConfig;
 
 enum {
@@ -96,6 +107,11 @@ typedef struct {
 typedef bool Listener(void *owner, const Output *output);
 
 typedef struct {
+    uint64_t spans, tokens;        // that had drafts, and that were drafted
+    uint64_t accepted[MAX_DRAFTS]; // by a draft's place in its span
+} DraftCounts;
+
+typedef struct {
     int running, waiting; // sequences
     int used_blocks;      // held by sequences or by steps in flight
     int used_records;     // likewise
@@ -103,6 +119,7 @@ typedef struct {
     int steps_in_flight;
     // Totals. A request's prompt counts once, when it is first scheduled.
     uint64_t steps, prompt_tokens, cached_tokens, generated_tokens, preemptions;
+    DraftCounts drafts;
 } EngineStats;
 
 Engine *engine_new(const EngineConfig *config);

@@ -17,6 +17,8 @@ void plan_begin(Plan *plan) {
     plan->pick_rows.count = plan->pick_targets.count = plan->pick_tops.count = 0;
     plan->ban_picks.count = plan->ban_ids.count = plan->ban_after.count = 0;
     plan->states_from.count = plan->states_to.count = plan->routed.count = 0;
+    plan->span_drafts.count = 0;
+    plan->has_drafts = false;
 }
 
 void plan_clear(Plan *plan) {
@@ -39,6 +41,7 @@ void plan_clear(Plan *plan) {
     VEC_FREE(&plan->states_from);
     VEC_FREE(&plan->states_to);
     VEC_FREE(&plan->routed);
+    VEC_FREE(&plan->span_drafts);
 }
 
 static bool has_penalty(const Worker__Admission *sampling) {
@@ -150,6 +153,21 @@ void plan_add_span(Plan *plan, Sequence *sequence, int rows) {
     sequence->steps_in_flight++;
 }
 
+void plan_add_drafts(Plan *plan, const int32_t *tokens, int count) {
+    PlannedSpan *span = &plan->spans.items[plan->spans.count - 1];
+    const Request *request = span->sequence->request;
+    assert(span->samples && request->bad_word_count == 0);
+    for (int i = 0; i < count; i++) {
+        add_pick(plan, plan->tokens.count, PLAN_SAMPLE, request->logprobs);
+        VEC_PUSH(&plan->tokens, tokens[i]);
+    }
+    span->drafts = count;
+    plan->span_lengths.items[plan->spans.count - 1] += count;
+    if (request->first_route != NO_ROUTES)
+        plan->routed.items[plan->routed.count - 1].rows += count;
+    plan->has_drafts = true;
+}
+
 void plan_add_states(Plan *plan, int from, int to) {
     VEC_PUSH(&plan->states_from, from);
     VEC_PUSH(&plan->states_to, to);
@@ -158,6 +176,8 @@ void plan_add_states(Plan *plan, int from, int to) {
 const Worker__Step *plan_finish(Plan *plan, uint64_t id) {
     for (size_t i = 0; i < plan->admissions.count; i++)
         VEC_PUSH(&plan->admission_pointers, &plan->admissions.items[i]);
+    for (size_t i = 0; plan->has_drafts && i < plan->spans.count; i++)
+        VEC_PUSH(&plan->span_drafts, plan->spans.items[i].drafts);
 
     Worker__Step *step = &plan->step;
     worker__step__init(step);
@@ -184,7 +204,20 @@ const Worker__Step *plan_finish(Plan *plan, uint64_t id) {
     step->span_states_from = plan->states_from.items;
     step->span_states_to = plan->states_to.items;
     step->reports_experts = plan->routed.count > 0;
+    step->n_span_drafts = plan->span_drafts.count;
+    step->span_drafts = plan->span_drafts.items;
     return step;
+}
+
+// Only a draft can be rejected, and it must be if the pick before it gave another token.
+static bool is_possible(const Plan *plan, const int32_t *tokens, size_t pick, bool is_draft) {
+    const int32_t token = tokens[pick], target = plan->pick_targets.items[pick];
+    if (target != PLAN_SAMPLE)
+        return token == target || token == RESULT_NOT_FINITE;
+    const int32_t draft = plan->tokens.items[plan->pick_rows.items[pick]];
+    if (is_draft && (tokens[pick - 1] < 0 || (draft != PLAN_DRAFT && draft != tokens[pick - 1])))
+        return token == RESULT_REJECTED;
+    return token >= (is_draft && draft == PLAN_DRAFT ? RESULT_REJECTED : RESULT_NONE_ALLOWED);
 }
 
 bool plan_check_result(const Plan *plan, const Worker__StepResult *result, size_t route_bytes,
@@ -211,14 +244,13 @@ bool plan_check_result(const Plan *plan, const Worker__StepResult *result, size_
                     "step %" PRIu64
                     " asked for %zu bytes of routed experts, but its result has %zu",
                     id, routes, result->experts.len);
-    for (size_t i = 0; i < picks; i++) {
-        const int32_t token = result->tokens[i], target = plan->pick_targets.items[i];
-        const bool possible = target == PLAN_SAMPLE ? token >= RESULT_NONE_ALLOWED
-                                                    : token == target || token == RESULT_NOT_FINITE;
-        if (!possible)
-            return FAIL(err, CODE_INTERNAL,
-                        "step %" PRIu64 " returned token %d for pick %zu, whose target is %d", id,
-                        token, i, target);
+    for (size_t s = 0, pick = 0; s < plan->spans.count; s++) {
+        const PlannedSpan *span = &plan->spans.items[s];
+        for (int left = span->scores + span->samples + span->drafts; left > 0; left--, pick++)
+            if (!is_possible(plan, result->tokens, pick, left <= span->drafts))
+                return FAIL(err, CODE_INTERNAL,
+                            "step %" PRIu64 " returned token %d for pick %zu, whose target is %d",
+                            id, result->tokens[pick], pick, plan->pick_targets.items[pick]);
     }
     return true;
 }

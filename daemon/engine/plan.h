@@ -7,17 +7,20 @@
 // The special values of worker.proto.
 enum {
     PLAN_LAST_SAMPLED = -1, // in Step.tokens
+    PLAN_DRAFT = -2,        // likewise
     PLAN_SAMPLE = -1,       // in Step.pick_targets
     PLAN_AFTER_ANY = -1,    // in Step.ban_after
     RESULT_NOT_FINITE = -1, // in StepResult.tokens
     RESULT_NONE_ALLOWED = -2,
+    RESULT_REJECTED = -3,
 };
 
-// A span's picks are its scores, then its sample.
+// A span's picks are its scores, then its sample, then one for each draft.
 typedef struct {
     Sequence *sequence;
     int scores;
     bool samples;
+    int drafts;
 } PlannedSpan;
 
 // A span whose request reports its routed experts.
@@ -33,11 +36,13 @@ typedef struct {
     VEC(PlannedSpan) spans;
     VEC(RoutedSpan) routed;
     size_t top_count;
+    bool has_drafts;
 
     VEC(Worker__Admission) admissions;
     VEC(Worker__Admission *) admission_pointers;
     VEC(int32_t *) histories; // owned copies, which admissions point into
-    VEC(uint32_t) block_slots, block_ids, span_slots, span_lengths, pick_rows, ban_picks, states_to;
+    VEC(uint32_t)
+    block_slots, block_ids, span_slots, span_lengths, pick_rows, ban_picks, states_to, span_drafts;
     Tokens tokens, pick_targets, pick_tops, ban_ids, ban_after, states_from;
 } Plan;
 
@@ -56,6 +61,9 @@ static inline bool plan_can_follow(const Sequence *sequence) {
 
 // Adds the sequence's next rows with the picks that they call for, and counts both as planned.
 void plan_add_span(Plan *plan, Sequence *sequence, int rows);
+
+// Adds drafts to the last span, which samples.
+void plan_add_drafts(Plan *plan, const int32_t *tokens, int count);
 
 // The records that the last span reads and writes. NO_RECORD reads as zeros.
 void plan_add_states(Plan *plan, int from, int to);

@@ -69,11 +69,15 @@ static bool passes_interval(const Records *self, int first, int end) {
 }
 
 // A span leaves the state at its end alone, so it ends where a snapshot is wanted. An interval is
-// not worth a step of its own, and only trims a chunk that the budget has cut anyway.
+// not worth a step of its own, and only trims a chunk that the budget has cut anyway. Drafts
+// that are taken in would step over it, so they stop there.
 static int span_end(const Records *self, const Sequence *sequence, int rows) {
     const int first = sequence->planned,
               stops[] = {sequence->fork, request_shared_rows(sequence->request)};
+    const int interval = first - first % self->interval + self->interval;
     int end = first + rows;
+    if (interval < end && interval <= sequence->verified && is_cacheable(self, sequence, interval))
+        end = interval;
     for (size_t i = 0; i < COUNT_OF(stops); i++)
         if (first < stops[i] && stops[i] < end && is_cacheable(self, sequence, stops[i]))
             end = stops[i];

@@ -146,11 +146,9 @@ bool request_lists_stop(const Request *request, int32_t token) {
 }
 
 void sequence_copy_tokens(int32_t *out, const Sequence *sequence, int first, int count) {
-    const Request *request = sequence->request;
     assert(first + count <= sequence_length(sequence));
     for (int i = first; i < first + count; i++)
-        *out++ = i < request->prompt_length ? request->prompt[i]
-                                            : sequence->output.items[i - request->prompt_length];
+        *out++ = sequence_token(sequence, i);
 }
 
 // Where a block's key is kept, or NULL if it has not been made. Block -1 is the root.

@@ -23,6 +23,15 @@ enum {
     PUBLISH_NOTHING = INT_MAX, // as Sequence.published, until it gives up its blocks
 };
 
+// What speculation.c has learnt of a sequence. It starts as zeros.
+typedef struct {
+    float hit_rate; // of its recent drafts
+    int seen;       // its length when it was last looked at
+    int source;     // n-grams: the position that token number `seen` should repeat; 0 for none
+    int pause,
+        resume_at; // the ranks' drafts: tokens between two tries, and the length for the next
+} Hunch;
+
 // Row i of the cache holds the keys and values of token i. In any state, a sequence keeps its slot,
 // its blocks and its record while it has steps in flight.
 typedef struct Sequence {
@@ -31,7 +40,8 @@ typedef struct Sequence {
     SequenceState state;
     int steps_in_flight;
     int slot;
-    int planned;   // rows that are computed, or will be by the steps in flight
+    int planned;   // rows that are computed, or will be by the steps in flight; drafts aside
+    int verified;  // rows up to the last right draft; a recurrent state has yet to take those in
     int published; // leading blocks that came from the prefix cache or were offered to it
     VEC(int) table;
     Tokens output;
@@ -43,6 +53,7 @@ typedef struct Sequence {
     // Decoding seldom reads the rest.
     int fork;           // rows that it had in common with cached blocks when it was admitted
     size_t queue_index; // while waiting
+    Hunch hunch;
 } Sequence;
 
 enum { NO_ROUTES = -1 };
@@ -114,6 +125,18 @@ static inline int request_shared_rows(const Request *request) {
 // The tokens that are known here, which a token in flight is not.
 static inline int sequence_length(const Sequence *sequence) {
     return sequence->request->prompt_length + (int)sequence->output.count;
+}
+
+static inline int32_t sequence_token(const Sequence *sequence, int position) {
+    const Request *request = sequence->request;
+    return position < request->prompt_length
+               ? request->prompt[position]
+               : sequence->output.items[position - request->prompt_length];
+}
+
+// The first row that no step has computed, or will.
+static inline int sequence_next_row(const Sequence *sequence) {
+    return sequence->verified > sequence->planned ? sequence->verified : sequence->planned;
 }
 
 // The rows to compute before anything new is learnt.

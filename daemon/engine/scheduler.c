@@ -12,6 +12,8 @@
 typedef struct {
     Plan *plan;
     int budget; // rows left
+    int spare;  // of those, what decoding may have beyond one for each sequence
+    int batch;  // sequences that were running
     bool admitting;
     int reserved; // blocks that an admission must leave to the sequences before it
 
@@ -25,6 +27,7 @@ void scheduler_init(Scheduler *scheduler, const EngineConfig *config) {
     // With no more sequences than rows, decoding never uses up a budget that a prefill needs.
     *scheduler = (Scheduler){
         .config = *config,
+        .speculation = speculation_start(&config->speculation),
         .key_maker = key_maker_new(),
         .slot_count = MIN(config->max_slots, config->max_rows),
     };
@@ -123,6 +126,15 @@ void scheduler_distrust(Scheduler *scheduler, Sequence *sequence) {
         records_distrust(&scheduler->records, sequence);
 }
 
+// A recurrent state is from before the drafts, and takes the right ones in with the next step.
+void scheduler_accept(Scheduler *scheduler, Sequence *sequence, int drafts, int accepted) {
+    speculation_learn(&scheduler->speculation, sequence, drafts, accepted);
+    sequence->verified = sequence->planned + accepted;
+    if (!records_exist(&scheduler->records))
+        sequence->planned = sequence->verified;
+    publish_blocks(scheduler, sequence);
+}
+
 void scheduler_append(Scheduler *scheduler, Sequence *sequence, int32_t token) {
     VEC_PUSH(&sequence->output, token);
     if (sequence->state != SEQUENCE_RUNNING)
@@ -140,7 +152,7 @@ static void vacate_if_idle(Scheduler *scheduler, Sequence *sequence) {
     records_release(&scheduler->records, sequence);
     VEC_PUSH(&scheduler->free_slots, sequence->slot);
     sequence->slot = NO_SLOT;
-    sequence->planned = sequence->published = 0;
+    sequence->planned = sequence->verified = sequence->published = 0;
     sequence->request->slots_held--;
 }
 
@@ -224,14 +236,14 @@ void scheduler_lost(Scheduler *scheduler, Sequence *sequence) {
 
 // ---- Running
 
-// A sequence with one row to go counts as decoding, wherever that row's token comes from.
+// A sequence with one new row to go counts as decoding, wherever that row's token comes from.
 static bool is_decoding(const Sequence *sequence) {
-    return sequence_known_rows(sequence) - sequence->planned <= 1;
+    return sequence_known_rows(sequence) - sequence_next_row(sequence) <= 1;
 }
 
 // Never true in prefill, because admission gives a sequence the blocks for all its known rows.
 static bool needs_block(const Scheduler *scheduler, const Sequence *sequence) {
-    return sequence->planned == table_rows(scheduler, sequence);
+    return sequence_next_row(sequence) == table_rows(scheduler, sequence);
 }
 
 static bool lacks_state(const Scheduler *scheduler, const Sequence *sequence) {
@@ -270,6 +282,54 @@ static void make_room_to_decode(Scheduler *scheduler) {
     }
 }
 
+static void add_block(Scheduler *scheduler, Round *round, Sequence *sequence) {
+    const int id = pool_take(&scheduler->pool);
+    VEC_PUSH(&sequence->table, id);
+    plan_add_block(round->plan, sequence->slot, id);
+}
+
+// Drafts get only the blocks that no sequence can need in this round.
+static void add_drafts(Scheduler *scheduler, Round *round, Sequence *sequence,
+                       const int32_t *drafts, int count) {
+    count = MIN(count, round->spare);
+    while (table_rows(scheduler, sequence) < sequence->planned + count &&
+           scheduler->pool.free > round->batch)
+        add_block(scheduler, round, sequence);
+    count = MIN(count, table_rows(scheduler, sequence) - sequence->planned);
+    if (count == 0)
+        return;
+    plan_add_drafts(round->plan, drafts, count);
+    round->spare -= count;
+    round->budget -= count;
+}
+
+// A span is the drafts that a recurrent state has yet to take in, the new row, and new drafts.
+static void decode(Scheduler *scheduler, Round *round, Sequence *sequence) {
+    const int first = sequence->planned, row = sequence_next_row(sequence);
+    int32_t drafts[MAX_DRAFTS];
+    const int count =
+        speculation_is_on(&scheduler->speculation, round->batch)
+            ? speculation_propose(&scheduler->speculation, drafts, sequence, round->batch)
+            : 0;
+    const int behind = MIN(row - first, round->spare);
+    round->spare -= behind;
+    run(scheduler, round, sequence, behind + 1);
+    if (count > 0 && sequence->planned > row)
+        add_drafts(scheduler, round, sequence, drafts, count);
+}
+
+bool scheduler_wants_drafts(Scheduler *scheduler) {
+    Speculation *speculation = &scheduler->speculation;
+    const int batch = scheduler->running_count;
+    if (!speculation_is_on(speculation, batch) || !speculation_needs_ranks(speculation))
+        return false;
+    int32_t drafts[MAX_DRAFTS];
+    for (Sequence *sequence = scheduler->running; sequence; sequence = sequence->next)
+        if (is_decoding(sequence) && speculation_propose(speculation, drafts, sequence, batch) > 0)
+            return true;
+    return false;
+}
+
 static void plan_decodes(Scheduler *scheduler, Round *round) {
     Sequence *sequence, *next;
     DL_FOREACH_SAFE (scheduler->running, sequence, next) {
@@ -285,11 +345,9 @@ static void plan_decodes(Scheduler *scheduler, Round *round) {
                 round->admitting = false;
                 continue;
             }
-            const int id = pool_take(&scheduler->pool);
-            VEC_PUSH(&sequence->table, id);
-            plan_add_block(round->plan, sequence->slot, id);
+            add_block(scheduler, round, sequence);
         }
-        run(scheduler, round, sequence, 1);
+        decode(scheduler, round, sequence);
     }
 }
 
@@ -421,7 +479,13 @@ static void plan_prefills(Scheduler *scheduler, Round *round) {
 }
 
 void scheduler_plan(Scheduler *scheduler, Plan *plan) {
-    Round round = {.plan = plan, .budget = scheduler->config.max_rows, .admitting = true};
+    Round round = {
+        .plan = plan,
+        .budget = scheduler->config.max_rows,
+        .spare = (scheduler->config.max_rows - scheduler->running_count) / 2,
+        .batch = scheduler->running_count,
+        .admitting = true,
+    };
     make_room_to_decode(scheduler);
     plan_decodes(scheduler, &round);
     plan_prefills(scheduler, &round);

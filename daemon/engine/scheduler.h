@@ -3,12 +3,14 @@
 #pragma once
 
 #include "daemon/engine/records.h"
+#include "daemon/engine/speculation.h"
 #include "daemon/engine/wait_queue.h"
 
 typedef struct {
     EngineConfig config;
     BlockPool pool;
     Records records;
+    Speculation speculation;
     KeyMaker *key_maker;
 
     Gate gate;
@@ -37,8 +39,14 @@ void scheduler_set_gate(Scheduler *scheduler, Gate gate);
 // Sends every running sequence back to the queue.
 void scheduler_requeue_all(Scheduler *scheduler);
 
+// Whether the ranks should draft in the next step, which cannot then overlap with the last.
+bool scheduler_wants_drafts(Scheduler *scheduler);
+
 // Fills an empty plan, or leaves it empty if nothing can run.
 void scheduler_plan(Scheduler *scheduler, Plan *plan);
+
+// Takes the outcome of a span's drafts, before its tokens.
+void scheduler_accept(Scheduler *scheduler, Sequence *sequence, int drafts, int accepted);
 
 // Takes a token that a step has sampled.
 void scheduler_append(Scheduler *scheduler, Sequence *sequence, int32_t token);

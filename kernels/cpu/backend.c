@@ -87,8 +87,9 @@ static bool configure(Backend *backend, const Limits *limits, Error *err) {
     // Attention keeps two sets each of queries and of partials; the sampler keeps a row of scores.
     const size_t attention = 4 * partial_bytes(limits) * MAX_TILE_ROWS;
     const size_t sampler = limits->vocab * sizeof(float);
-    cpu->scratch_bytes =
-        ROUND_UP(MAX(MAX(attention, sampler), latent_scratch_bytes(limits)), ENTRY_ALIGNMENT);
+    const size_t drafts = record_matrix_floats(&limits->recurrence) * sizeof(float);
+    const size_t mixers = MAX(latent_scratch_bytes(limits), drafts);
+    cpu->scratch_bytes = ROUND_UP(MAX(MAX(attention, sampler), mixers), ENTRY_ALIGNMENT);
     backend->activation_type = DTYPE_F32;
     return allocate_outcomes(cpu, err);
 }

@@ -113,7 +113,8 @@ typedef struct {
     // The step last begun.
     int rows; // padded
     int pick_count, top_count;
-    const Pick *picks; // on the device, as are the bans
+    int max_depth, picks_at_depth; // the latter is a guess, for the size of the sampler's teams
+    const Pick *picks;             // on the device, as are the bans
     const Ban *bans;
     SpanCounts spans; // all 0 without recurrent heads
     const SpanCounts *device_spans;

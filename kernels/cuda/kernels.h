@@ -241,7 +241,8 @@ void launch_merge(Queue *queue, const AttentionArgs *args);
 typedef struct {
     float *logits; // [count][stride]
     const Pick *picks;
-    const Ban *bans; // of the whole batch
+    const Ban *bans; // of the whole batch, as are the rows
+    const Row *rows;
     Slots slots;
     int count, stride, vocab, sampled_vocab;
     // As in Results, in pinned memory. The first three start at the first of `picks`.
@@ -250,6 +251,8 @@ typedef struct {
     uint32_t *ranks;
     int32_t *top_ids;
     float *top_logprobs;
+    int depth;   // only picks of this depth are sampled
+    int at_once; // and they are about so many
 } SampleArgs;
 
 void launch_sample(Queue *queue, const SampleArgs *args);

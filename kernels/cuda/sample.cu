@@ -402,10 +402,30 @@ DEVICE void restore_logits(float *logits, const Slot &slot, const Ban *bans, int
         logits[bans[mine].id] = shared().unbanned[mine];
 }
 
+DEVICE void report_nothing(const SampleArgs &args, const Pick &pick) {
+    if (threadIdx.x == 0) {
+        args.logprobs[pick_index()] = 0;
+        args.ranks[pick_index()] = 0;
+    }
+    for (int i = threadIdx.x; i < pick.top; i += THREADS) {
+        args.top_ids[pick.top_offset + i] = 0;
+        args.top_logprobs[pick.top_offset + i] = 0;
+    }
+}
+
 static __global__ void __launch_bounds__(THREADS, 1) sample_picks(const SampleArgs args) {
     take_turn();
     const Pick pick = args.picks[pick_index()];
     Slot &slot = args.slots.slots[pick.slot];
+    if (pick.depth != args.depth)
+        return;
+    if (pick.depth > 0 && args.rows[pick.row].token != args.tokens[pick_index() - 1]) {
+        if (leads())
+            report_nothing(args, pick);
+        if (leads() && threadIdx.x == 0)
+            args.tokens[pick_index()] = TOKEN_REJECTED;
+        return;
+    }
     uint32_t *marks = args.slots.marks + (size_t)pick.slot * args.slots.marks_width;
     float *logits = args.logits + (size_t)pick_index() * args.stride;
     const Sampling &sampling = shared().sampling;
@@ -457,18 +477,10 @@ static __global__ void __launch_bounds__(THREADS, 1) sample_picks(const SampleAr
         sync_team();
     }
 
-    if (token >= 0 && pick.top != TOP_NONE) {
+    if (token >= 0 && pick.top != TOP_NONE)
         report(args, view, largest, token, sampled && sampling.report_logits);
-    } else if (leads()) {
-        if (threadIdx.x == 0) {
-            args.logprobs[pick_index()] = 0;
-            args.ranks[pick_index()] = 0;
-        }
-        for (int i = threadIdx.x; i < pick.top; i += THREADS) {
-            args.top_ids[pick.top_offset + i] = 0;
-            args.top_logprobs[pick.top_offset + i] = 0;
-        }
-    }
+    else if (leads())
+        report_nothing(args, pick);
     sync_team(); // and no block ends while another reads its memory
     if (leads() && threadIdx.x == 0) {
         args.tokens[pick_index()] = token;
@@ -487,7 +499,7 @@ static int team_size(Queue *queue, const SampleArgs &args) {
     // A cluster needs neighbouring multiprocessors, so clusters cannot use them all.
     int blocks = MAX_CLUSTER;
     while (blocks > 1 && (blocks * SHORTEST_SLICE > args.vocab ||
-                          blocks * args.count > queue->processors * 3 / 4))
+                          blocks * args.at_once > queue->processors * 3 / 4))
         blocks /= 2;
     return blocks;
 }

@@ -33,6 +33,8 @@ void gpu_begin_step(Backend *backend, const Batch *batch) {
     gpu->rows = tiling_padded_rows(batch->row_count, gpu->limits.max_rows);
     gpu->pick_count = batch->pick_count;
     gpu->top_count = batch->top_count;
+    gpu->max_depth = batch->max_depth;
+    gpu->picks_at_depth = batch->max_depth > 0 ? batch->span_count : batch->pick_count;
     gpu->report_bytes =
         mixture_report_bytes(&gpu->limits, batch->reports_experts ? batch->row_count : 0);
     tiling_plan(&gpu->tiling, batch);
@@ -100,10 +102,11 @@ void gpu_sample(Backend *backend, const SampleOp *op) {
     Gpu *gpu = (Gpu *)backend;
     const Limits *limits = &gpu->limits;
     const Results results = current_results(gpu);
-    const SampleArgs args = {
+    SampleArgs args = {
         .logits = op->logits,
         .picks = gpu->picks + op->first,
         .bans = gpu->bans,
+        .rows = gpu->workspace.rows,
         .slots = gpu->workspace.slots,
         .count = op->count,
         .stride = limits->collective->ranks * limits->vocab_shard,
@@ -114,8 +117,10 @@ void gpu_sample(Backend *backend, const SampleOp *op) {
         .ranks = (uint32_t *)results.ranks + op->first,
         .top_ids = (int32_t *)results.top_ids,
         .top_logprobs = (float *)results.top_logprobs,
+        .at_once = MIN(op->count, gpu->picks_at_depth),
     };
-    launch_sample(&gpu->queue, &args);
+    for (; args.depth <= gpu->max_depth; args.depth++)
+        launch_sample(&gpu->queue, &args);
 }
 
 static bool report_fault(const Queue *queue, Error *err) {

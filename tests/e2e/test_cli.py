@@ -186,7 +186,7 @@ def test_deadlines_hold_on_a_frozen_server(tiny, tmp_path):
         ("serve m --quantization-config [1]", "--quantization-config must be a JSON object"),
         ("serve m --enable-lora", "--enable-lora is not supported; merge"),
         ("serve m --lora-modules a=b c=d", "--lora-modules is not supported"),
-        ("serve m --speculative-config.method ngram", "--speculative-config is not supported"),
+        ("serve m --speculative-config.method medusa", 'the method is "medusa"'),
         ("serve m --swap-space --trust-remote-code", "--swap-space needs a value"),
         ("serve m --trust-remote-code=yes", "takes no value"),
     ],

@@ -44,6 +44,14 @@ static EngineConfig draw_config(History *history) {
     config.records = chance(history, 50) ? 0 : draw(history, 1, chance(history, 50) ? 6 : 24);
     config.snapshot_interval = draw(history, 1, 24);
     config.route_bytes = chance(history, 50) ? sizeof(Route) : 0;
+    if (chance(history, 50)) {
+        SpeculationConfig *speculation = &config.speculation;
+        speculation->drafts = draw(history, 1, 6);
+        speculation->max_batch = draw(history, 1, 12);
+        speculation->longest_match = chance(history, 50) ? draw(history, 1, 4) : 0;
+        if (speculation->longest_match > 0)
+            speculation->shortest_match = draw(history, 1, speculation->longest_match);
+    }
     return config;
 }
 
@@ -211,6 +219,8 @@ static void run_traffic(History *history) {
             depart(history);
         } else if (chance(history, interruptions)) {
             interrupt(history);
+        } else if (chance(history, interruptions)) {
+            world_restart(world);
         } else if (chance(history, spoils)) {
             world->rank.spoiled_row = world->rank.rows + draw(history, 1, 8);
             world->rank.spoils_state = world->config.records > 0 && chance(history, 70);
@@ -228,7 +238,9 @@ static void run_traffic(History *history) {
 void history_run(uint64_t sights[SIGHT_COUNT], uint64_t seed, bool trace) {
     History history = {.random = fold(seed, 1)};
     const EngineConfig config = draw_config(&history);
-    World *world = history.world = world_new(&config, draw(&history, 2, 24));
+    // With few tokens, n-grams repeat.
+    const int vocab = draw(&history, 2, config.speculation.longest_match > 0 ? 4 : 24);
+    World *world = history.world = world_new(&config, vocab);
     world->trace = trace;
     if (trace)
         fprintf(stderr,

@@ -59,6 +59,15 @@ void rank_clear(Rank *rank) {
     free(rank->cache);
 }
 
+void rank_restart(Rank *rank) {
+    Rank lost = *rank;
+    rank_init(rank, &lost.config, lost.vocab);
+    rank->steps = lost.steps;
+    rank->rows = lost.rows;
+    rank->conditions_met = lost.conditions_met;
+    rank_clear(&lost);
+}
+
 static bool job_uses_slot(const Job *job, int slot) {
     for (size_t i = 0; i < job->spans.count; i++)
         if (job->spans.items[i].slot == slot)
@@ -133,13 +142,15 @@ static void receive_spans(Rank *rank, Job *job) {
     size_t row = 0, pick = 0;
     for (size_t i = 0; i < step->n_span_slots; i++) {
         Slot *slot = admitted_slot(rank, step->span_slots[i]);
-        Work work = {(int)step->span_slots[i], slot->seed, slot->length,
-                     (int)step->span_lengths[i]};
+        Work work = {(int)step->span_slots[i], slot->seed, slot->length, (int)step->span_lengths[i],
+                     step->n_span_drafts > 0 ? (int)step->span_drafts[i] : 0};
+        CHECK(work.drafts < work.length && work.drafts <= rank->config.speculation.drafts);
         CHECK(!job_uses_slot(job, work.slot));
         CHECK(work.length > 0 && row + work.length <= step->n_tokens);
         slot->length += work.length;
         CHECK(slot->length <= (int)slot->table.count * rank->config.block_size);
         CHECK(slot->length <= rank->config.max_length);
+        slot->length -= work.drafts;
         VEC_APPEND(&work.table, slot->table.items, slot->table.count);
         VEC_PUSH(&job->spans, work);
 
@@ -147,10 +158,13 @@ static void receive_spans(Rank *rank, Job *job) {
             const int32_t token = step->tokens[row];
             CHECK(token == -1 ? j == 0 && slot->has_sampled : token >= 0 && token < rank->vocab);
             slot->has_sampled = false;
-            if (pick == step->n_pick_rows || step->pick_rows[pick] != row)
+            const bool is_picked = pick < step->n_pick_rows && step->pick_rows[pick] == row;
+            const bool may_sample = j >= work.length - work.drafts - 1;
+            CHECK(work.drafts == 0 || !may_sample || (is_picked && step->pick_targets[pick] == -1));
+            if (!is_picked)
                 continue;
             const int32_t target = step->pick_targets[pick];
-            CHECK(target == -1 ? j == work.length - 1 : target >= 0 && target < rank->vocab);
+            CHECK(target == -1 ? may_sample : target >= 0 && target < rank->vocab);
             CHECK(work.first_position + j + 1 < rank->config.max_length);
             CHECK(step->pick_tops[pick] >= -1);
             slot->has_sampled = target == -1;
@@ -195,6 +209,9 @@ static void receive_bans(const Rank *rank, const Worker__Step *step) {
 const Job *rank_receive(Rank *rank, const Worker__Step *step) {
     CHECK(step->id == ++rank->steps);
     CHECK(rank->jobs.count < (size_t)rank->config.max_steps);
+    CHECK(step->n_span_drafts == 0 || step->n_span_drafts == step->n_span_slots);
+    for (size_t i = 0; i < rank->jobs.count; i++)
+        CHECK(rank->jobs.items[i].step->n_span_drafts == 0);
     Job job = {.step = copy_message(&step->base), .result = WORKER__STEP_RESULT__INIT};
     receive_admissions(rank, job.step);
     receive_blocks(rank, job.step);
@@ -241,12 +258,12 @@ static void advance_state(Rank *rank, Work *work) {
     CHECK(state.length == work->first_position);
     if (state.not_finite)
         work->spoiled_from = state.length;
-    for (; state.length < work->first_position + work->length; state.length++) {
+    for (; state.length < work->first_position + work->length - work->drafts; state.length++) {
         const Row *row = row_at(rank, work, state.length);
         state.prefix = fold(state.prefix, row->token);
         CHECK(state.prefix == row->prefix);
     }
-    state.not_finite = work->spoiled_from != INT_MAX;
+    state.not_finite = work->spoiled_from < state.length;
     rank->states[work->state_to] = state;
 }
 
@@ -288,14 +305,19 @@ static void answer_pick(Rank *rank, Job *job, Work *work, int position, uint64_t
     const size_t pick = result->n_tokens;
     const int32_t target = job->step->pick_targets[pick], top = job->step->pick_tops[pick];
     Tokens banned = banned_from(rank, job->step, pick, slot->last_token);
+    const bool is_draft = position > work->first_position + work->length - work->drafts;
+    const bool rejected =
+        is_draft && result->tokens[pick - 1] != job->step->tokens[job->step->pick_rows[pick]];
+    slot->length += is_draft && !rejected && rank->config.records == 0;
     const int32_t token =
-        not_finite    ? -1
+        rejected      ? -3
+        : not_finite  ? -1
         : target >= 0 ? target
                       : sampler_next(&slot->sampler, logits, position, rank->vocab, &banned);
     VEC_FREE(&banned);
-    if (target < 0)
+    if (target < 0 && !rejected)
         slot->last_token = MAX(token, 0);
-    work->not_finite |= not_finite;
+    work->not_finite |= not_finite && !rejected;
 
     result->tokens[pick] = token;
     if (top >= 0 && token >= 0) {

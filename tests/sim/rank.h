@@ -12,6 +12,7 @@ typedef struct {
     int slot;
     uint64_t seed;
     int first_position, length;
+    int drafts; // the last of those rows
     Blocks table;
     int state_from, state_to; // with recurrent state
     // Known once executed.
@@ -62,6 +63,9 @@ void rank_execute(Rank *rank);
 
 // Drops the oldest job, whose result the engine has taken.
 void rank_acknowledge(Rank *rank);
+
+// Forgets all, as new ranks would, but goes on counting steps and rows.
+void rank_restart(Rank *rank);
 
 // Whether a step in flight has a span in this slot, or one whose table has this block.
 bool rank_uses_slot(const Rank *rank, int slot);

@@ -620,6 +620,61 @@ CASE(a_malformed_result_changes_nothing) {
     finish(world);
 }
 
+// ---- Speculation
+
+static World *world_with_drafts(int longest_match, int records) {
+    EngineConfig config = config_with(512, 8, 64);
+    config.max_length = 1024;
+    config.records = records;
+    config.snapshot_interval = 1024;
+    config.speculation = (SpeculationConfig){4, 2, MIN(longest_match, 1), longest_match};
+    return world_new(&config, VOCAB);
+}
+
+// It can say only one token, so every n-gram is right.
+static RequestSpec ask_for_repeats(int max_tokens) {
+    static int32_t only = 7;
+    static Worker__Admission sampling;
+    RequestSpec spec = ask(10, 3, max_tokens);
+    sampling = *spec.sampling;
+    sampling.allowed_ids = &only;
+    sampling.n_allowed_ids = 1;
+    spec.sampling = &sampling;
+    return spec;
+}
+
+static void right_drafts_save_steps_and_need_no_second_record(void **state) {
+    (void)state;
+    for (int records = 0; records <= 1; records++) {
+        World *world = world_with_drafts(3, records);
+        serve(world, ask_for_repeats(200));
+        CHECK(engine_stats(world->engine).steps < 50);
+        finish(world);
+    }
+}
+
+static void a_large_batch_has_no_drafts(void **state) {
+    (void)state;
+    World *world = world_with_drafts(3, 0);
+    RequestSpec spec = ask_for_repeats(100);
+    spec.samples = 3;
+    serve(world, spec);
+    CHECK(engine_stats(world->engine).drafts.tokens == 0);
+    finish(world);
+}
+
+static void wrong_drafts_become_rare_and_steps_overlap_again(void **state) {
+    (void)state;
+    for (int longest_match = 0; longest_match <= 1; longest_match++) {
+        World *world = world_with_drafts(longest_match, 0);
+        world->drafts_are_random = true;
+        serve(world, ask(10, 3, 1000));
+        const uint64_t drafts = engine_stats(world->engine).drafts.tokens;
+        CHECK(drafts > 0 && drafts < 20 && world->sights[SAW_OVERLAP] > 960);
+        finish(world);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_request_near_the_cache_size_finishes_or_is_refused),
@@ -656,6 +711,9 @@ int main(void) {
         cmocka_unit_test(snapshots_go_with_the_weights_and_with_a_nan),
         cmocka_unit_test(routes_come_with_a_cached_prefix),
         cmocka_unit_test(a_malformed_result_changes_nothing),
+        cmocka_unit_test(right_drafts_save_steps_and_need_no_second_record),
+        cmocka_unit_test(a_large_batch_has_no_drafts),
+        cmocka_unit_test(wrong_drafts_become_rare_and_steps_overlap_again),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

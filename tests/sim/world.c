@@ -300,6 +300,10 @@ static void observe_span(World *world, const Work *work) {
     if (world->config.records > 0)
         TRACE(world, "    from record %d to %d\n", work->state_from, work->state_to);
     CHECK(client->request && !client->samples.items[seed_sample(work->seed)].ended);
+    const int known =
+        (int)(client->prompt.count + client->samples.items[seed_sample(work->seed)].heard);
+    world->sights[SAW_DRAFT_OVERLAP] += work->drafts > 0 && work->first_position == known;
+    world->sights[SAW_DRAFT_TAKEN_IN] += work->drafts > 0 && work->length - work->drafts > 1;
     client->rows += work->length;
     client->last_step = world->rank.steps;
 }
@@ -345,6 +349,31 @@ static int count_preempted_in_flight(const World *world) {
     return count;
 }
 
+// Stands in for a draft model, which is mostly right for some clients and seldom for others.
+static void make_drafts(World *world, const Worker__Step *step) {
+    const Plan *plan = &world->engine->plans[(step->id - 1) % world->config.max_steps];
+    bool drafted = false, overlaps = world->rank.jobs.count > 0;
+    int32_t *token = step->tokens;
+    for (size_t i = 0; i < step->n_span_slots; i++) {
+        const Sequence *sequence = plan->spans.items[i].sequence;
+        const Client *client = sequence->request->owner;
+        const Transcript *expected = &client->samples.items[sequence->sample].expected;
+        size_t next = sequence->output.count;
+        for (uint32_t row = 0; row < step->span_lengths[i]; row++, token++) {
+            overlaps |= *token == PLAN_LAST_SAMPLED;
+            if (*token != PLAN_DRAFT)
+                continue;
+            const uint64_t luck = fold(step->id, token - step->tokens);
+            const bool knows = !world->drafts_are_random && next < expected->count &&
+                               (luck >> 32) % 5 < 4U - client->id % 4;
+            *token = knows ? expected->items[next++].token : (int32_t)(luck % world->rank.vocab);
+            world->sights[SAW_DRAFT_BY_RANKS]++;
+            drafted = true;
+        }
+    }
+    CHECK(!drafted || !overlaps);
+}
+
 bool world_schedule(World *world) {
     bool *was_findable = list_findable(&world->engine->scheduler.pool);
     bool *was_snapshot = list_findable(&world->engine->scheduler.records.pool);
@@ -353,6 +382,7 @@ bool world_schedule(World *world) {
     const Worker__Step *step = engine_schedule(world->engine);
     if (step) {
         TRACE(world, "step %" PRIu64 " leaves\n", step->id);
+        make_drafts(world, step);
         const Job *job = rank_receive(&world->rank, step);
         for (size_t i = 0; i < step->n_admissions; i++)
             observe_admission(world, step->admissions[i]);
@@ -406,6 +436,9 @@ bool world_complete(World *world) {
         world->sights[SAW_DISCARD] += client->samples.items[seed_sample(work->seed)].ended;
     }
 
+    for (size_t i = 0; i < job->result.n_tokens; i++)
+        world->sights[SAW_DRAFT_REJECTED] += job->result.tokens[i] == RESULT_REJECTED;
+
     Error err;
     world->completing = true;
     CHECK(engine_complete(world->engine, &job->result, &err));
@@ -415,8 +448,22 @@ bool world_complete(World *world) {
         if (job->spans.items[i].not_finite)
             check_distrusted(world, &job->spans.items[i]);
     rank_acknowledge(&world->rank);
+    const DraftCounts drafts = engine_stats(world->engine).drafts;
+    world->sights[SAW_DRAFT_ACCEPTED] = 0;
+    for (int i = 0; i < MAX_DRAFTS; i++)
+        world->sights[SAW_DRAFT_ACCEPTED] += drafts.accepted[i];
+    CHECK(drafts.tokens == world->sights[SAW_DRAFT_ACCEPTED] + world->sights[SAW_DRAFT_REJECTED]);
     audit_world(world);
     return true;
+}
+
+void world_restart(World *world) {
+    TRACE(world, "the rank is lost, with %zu steps\n", world->rank.jobs.count);
+    world->sights[SAW_RESTART] += world->rank.jobs.count;
+    engine_abandon_steps(world->engine);
+    rank_restart(&world->rank);
+    CHECK(engine_stats(world->engine).used_blocks == 0);
+    audit_world(world);
 }
 
 bool world_turn(World *world) {

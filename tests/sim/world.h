@@ -32,6 +32,12 @@
     X(CANCEL_IN_FLIGHT, "cancellations in flight")                                                 \
     X(HELD, "requests held at the gate")                                                           \
     X(DROPPED_RUNNING, "caches dropped under running sequences")                                   \
+    X(RESTART, "steps lost with their ranks")                                                      \
+    X(DRAFT_ACCEPTED, "drafts accepted")                                                           \
+    X(DRAFT_REJECTED, "drafts rejected")                                                           \
+    X(DRAFT_OVERLAP, "drafts after a token in flight")                                             \
+    X(DRAFT_TAKEN_IN, "drafts taken into a state")                                                 \
+    X(DRAFT_BY_RANKS, "drafts left to the ranks")                                                  \
     X(HALT, "stops by the listener")                                                               \
     X(STOP_ID, "stops by id")                                                                      \
     X(NOT_FINITE, "non-finite ends")                                                               \
@@ -83,6 +89,7 @@ struct World {
     VEC(Client *) clients;
     Error refusal; // the last one
     bool trace, completing;
+    bool drafts_are_random; // those that the ranks make
     uint64_t prompt_tokens, cached_tokens, generated_tokens;
     uint64_t sights[SIGHT_COUNT];
 };
@@ -103,6 +110,9 @@ bool world_schedule(World *world);
 
 // Returns the oldest step in flight, if there is one.
 bool world_complete(World *world);
+
+// Replaces the rank, whose steps in flight never return.
+void world_restart(World *world);
 
 // Sends all that the engine has, then returns one step. False if there was none.
 bool world_turn(World *world);

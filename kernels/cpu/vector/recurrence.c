@@ -46,6 +46,7 @@ typedef struct {
     int first_row, length;
     const float *from; // a record, or NULL for zeros
     float *to;
+    int drafts; // rows that follow, and leave no trace in `to`
 } Run;
 
 typedef struct {
@@ -213,14 +214,13 @@ static void keep_history(const Job *job, const Run *run, int group) {
 }
 
 static void scan_run(const void *context, int index, int thread) {
-    (void)thread;
     const Job *job = context;
     const Recurrence *shape = job->shape;
     const int heads = shape->groups * shape->heads, head = index % heads;
     const int group = head / shape->heads, member = head % shape->heads;
     const Run *run = &job->runs[index / heads];
     const size_t matrix = head * record_matrix_floats(shape);
-    scan_head(&(Scan){
+    Scan scan = {
         .shape = shape,
         .head = member,
         .length = run->length,
@@ -230,9 +230,18 @@ static void scan_run(const void *context, int index, int thread) {
         .values = output_at(job, run->first_row, group) + (size_t)member * shape->value_size,
         .stride = (size_t)heads * shape->value_size,
         .skip = shape->kind == RECURRENCE_MAMBA2 ? job->op->skips[head] : 0,
-    });
+    };
+    scan_head(&scan);
     if (member == 0)
         keep_history(job, run, group);
+    if (run->drafts == 0)
+        return;
+    scan.tokens += scan.length * token_floats(shape);
+    scan.values += scan.length * scan.stride;
+    scan.length = run->drafts;
+    scan.from = scan.to;
+    scan.to = cpu_scratch(job->cpu, thread);
+    scan_head(&scan);
 }
 
 static void apply_gate(float *y, const float *gate, int count) {
@@ -265,7 +274,8 @@ static void finish_token(const void *context, int index, int thread) {
         normalize(y, norm->weight + (size_t)group * width, width, norm->epsilon);
 }
 
-// A span that began in an earlier block goes on from the record that it left there.
+// A span that began in an earlier block goes on from the record that it left there. Drafts leave
+// none, so the block ends early rather than part them from the row before them.
 static void find_runs(Job *job) {
     const Batch *batch = job->cpu->batch;
     const size_t floats = record_floats(job->shape);
@@ -274,13 +284,18 @@ static void find_runs(Job *job) {
     for (int s = 0; s < batch->span_count; s++) {
         const Span *span = &batch->spans[s];
         const int begin = MAX(span->first_row, job->first);
-        const int end = MIN(span->first_row + span->length, job->first + job->count);
+        const int last = span->first_row + span->length - 1, limit = job->first + job->count;
+        if (last - span->drafts < limit && limit <= last)
+            job->count = last - span->drafts - job->first;
+        const int end = MIN(last + 1, job->first + job->count);
+        const int drafts = end > last ? span->drafts : 0;
         if (begin >= end)
             continue;
         const int from = begin > span->first_row ? span->state_to : span->state_from;
         Run *run = &job->runs[job->run_count++];
-        *run = (Run){begin, end - begin, from == STATE_EMPTY ? NULL : records + from * floats,
-                     records + span->state_to * floats};
+        *run =
+            (Run){begin, end - begin - drafts, from == STATE_EMPTY ? NULL : records + from * floats,
+                  records + span->state_to * floats, drafts};
         for (int row = begin; row < end; row++)
             job->run_of_row[row - job->first] = run;
     }

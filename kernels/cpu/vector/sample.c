@@ -296,6 +296,7 @@ static void report(const Outcome *outcome, int index, const Pick *pick, int toke
 typedef struct {
     const Cpu *cpu;
     const SampleOp *op;
+    int depth;
 } Sampler;
 
 static void sample_pick(const void *context, int i, int thread) {
@@ -303,8 +304,15 @@ static void sample_pick(const void *context, int i, int thread) {
     const Cpu *cpu = job->cpu;
     const int index = job->op->first + i;
     const Pick *pick = &cpu->batch->picks[index];
+    if (pick->depth != job->depth)
+        return;
+    const Outcome *outcome = &cpu->outcomes[cpu->steps_ended % STEPS_IN_FLIGHT];
     const float *logits = job->op->logits + (size_t)i * cpu->ranks * cpu->limits.vocab_shard;
     Scores scores = {logits, cpu->limits.vocab};
+    if (pick->depth > 0 && cpu->work.rows[pick->row].token != outcome->tokens[index - 1]) {
+        report(outcome, index, pick, TOKEN_REJECTED, scores, false);
+        return;
+    }
     const bool finite = all_finite(scores);
     int token = finite ? pick->target : TOKEN_NOT_FINITE;
     bool as_logits = false;
@@ -321,11 +329,11 @@ static void sample_pick(const void *context, int i, int thread) {
         if (token >= 0 && slot->has_marks)
             cpu_marks(cpu, pick->slot)[token]++;
     }
-    report(&cpu->outcomes[cpu->steps_ended % STEPS_IN_FLIGHT], index, pick, token, scores,
-           as_logits);
+    report(outcome, index, pick, token, scores, as_logits);
 }
 
 void cpu_sample(Backend *backend, const SampleOp *op) {
     const Cpu *cpu = cpu_of(backend);
-    team_for(cpu->team, op->count, sample_pick, &(Sampler){cpu, op});
+    for (int depth = 0; depth <= cpu->batch->max_depth; depth++)
+        team_for(cpu->team, op->count, sample_pick, &(Sampler){cpu, op, depth});
 }

@@ -130,7 +130,8 @@ static __global__ void __launch_bounds__(FLAT_THREADS, 4) keep_rows(const RecurA
     take_turn();
     const SpanCounts counts = *args.counts;
     for (int index = blockIdx.x; index < counts.longer * KEPT_ROWS; index += gridDim.x) {
-        const Span span = all_spans(args)[counts.lone + index / KEPT_ROWS];
+        Span span = all_spans(args)[counts.lone + index / KEPT_ROWS];
+        span.length -= span.drafts;
         const int row = index % KEPT_ROWS;
         if (row < PENDING_TOKENS)
             keep_pending(args, span, row);

@@ -87,6 +87,13 @@ DEVICE void scan_part(const Job &job, const Span &span, int head, int first_colu
         load_state(state, state_at<KEYS>(job, span.state_from, head, column));
     Writer writer = first_writer(job, span, -pending, head, column);
 
+    // The record gets the matrix from the start of the chunk in which the drafts begin.
+    const int kept = (pending + span.length - span.drafts) / CHUNK_TOKENS * CHUNK_TOKENS - pending;
+    const auto keep_if_at = [&](int token) {
+        if (token == kept && (kept > 0 || span.state_from != span.state_to))
+            store_state(state_at<KEYS>(job, span.state_to, head, column), state);
+    };
+
     for (int first = -pending, turn = 0; first < span.length; first += stage_tokens, turn ^= 1) {
         const char *stage = stages + turn * job.stage_chunks * chunk_bytes;
         wait_for_copies<0>();
@@ -101,13 +108,14 @@ DEVICE void scan_part(const Job &job, const Span &span, int head, int first_colu
 
         Rows rows = {shared_address(stage), row_bytes};
 #pragma unroll 1
-        for (int c = 0; c < whole; c++, rows.start += chunk_bytes)
+        for (int c = 0; c < whole; c++, rows.start += chunk_bytes) {
+            keep_if_at(first + c * CHUNK_TOKENS);
             write_chunk(writer, span, run_chunk<KIND, true>(state, mixes[c], rows, warp * 16));
+        }
         if (tokens % CHUNK_TOKENS != 0)
             write_chunk(writer, span, run_chunk<KIND, false>(state, mixes[whole], rows, warp * 16));
     }
-    if (pending + span.length >= CHUNK_TOKENS || span.state_from != span.state_to)
-        store_state(state_at<KEYS>(job, span.state_to, head, column), state);
+    keep_if_at(span.length - (pending + span.length) % CHUNK_TOKENS);
     __syncthreads();
 }
 
