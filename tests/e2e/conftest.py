@@ -20,9 +20,12 @@ def build_dir():
 @pytest.fixture(scope="session")
 def real_model():
     """The real checkpoint's folder, fetched by Hugging Face's own client."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    return Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    names = ["config", "generation_config", "tokenizer", "tokenizer_config", "special_tokens_map"]
+    for name in names:
+        hf_hub_download(REAL_MODEL, f"{name}.json")
+    return Path(hf_hub_download(REAL_MODEL, "model.safetensors")).parent
 
 
 @pytest.fixture(scope="session")

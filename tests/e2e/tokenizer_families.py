@@ -146,10 +146,12 @@ FAMILIES = {
 
 @functools.cache
 def real_folder(name):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    files = ["config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-    return Path(snapshot_download(REAL[name], allow_patterns=files))
+    files = ["config.json", "tokenizer_config.json"]
+    for file in files + ["special_tokens_map.json"] * (name == "smollm2"):
+        hf_hub_download(REAL[name], file)
+    return Path(hf_hub_download(REAL[name], "tokenizer.json")).parent
 
 
 def install(driver, tokenizer, folder):
