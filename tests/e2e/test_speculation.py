@@ -7,7 +7,7 @@ import signal
 
 import pytest
 from models import random_ids
-from server import Server, rouse
+from server import Server, rouse, wait_until
 from web import Web
 from wire import Client
 
@@ -73,7 +73,6 @@ def test_the_bits_are_those_of_plain_decoding(small_model, variant, ranks, more)
 
 @pytest.mark.parametrize("variant", ["nemotron_h", "qwen3_5"])
 def test_amid_cache_hits_preemption_and_cancellation(small_model, variant):
-    """Steps of over 192 rows also cut the CPU's blocks of rows near drafts."""
     luck = random.Random(1)
     stems = [random_ids(40, seed) for seed in range(3)]
     asks = [
@@ -89,10 +88,13 @@ def test_amid_cache_hits_preemption_and_cancellation(small_model, variant):
         calls = [client.submit(prompt, **settings) for prompt, settings in asks]
         expected = [client.finish(call).bits for call in calls]
 
-    tight = ["--num-gpu-blocks-override=130", "--max-num-seqs=32", "--state-snapshot-interval=32"]
+    tight = ["--num-gpu-blocks-override=80", "--max-num-seqs=32", "--state-snapshot-interval=32"]
     config = speculating(num_speculative_tokens=16, disable_by_batch_size=1024)
     with Server(small_model(variant), *FLAGS, *tight, config) as server, Client(server) as client:
+        client.command("Pause")
         calls = [client.submit(prompt, **settings) for prompt, settings in asks]
+        wait_until(lambda: client.status().waiting >= len(calls))
+        client.command("Resume")
         cancelled = set(luck.sample(range(len(calls)), 15))
         for index in sorted(cancelled):
             client.cancel(client.await_reply(calls[index]))
@@ -154,3 +156,17 @@ def test_a_real_model_copies_a_passage_up_to_a_stop_string(real_model):
 def test_a_bad_config_is_refused(config, fault):
     done = rouse("serve", "m", "--speculative-config", json.dumps(config))
     assert done.returncode == 2 and fault in done.stderr
+
+
+def test_drafts_near_the_end_of_the_cpus_block_of_rows(small_model):
+    """Steps here have several hundred rows, and a recurrent layer takes 192 at a time."""
+    ask = {**REPETITIVE, "logit_bias": [{"token_id": 7, "bias": 6}], "max_tokens": 150, "n": 24}
+    flags = small_model("qwen3_5"), *FLAGS, "--max-num-seqs=32", "--max-num-batched-tokens=2048"
+    config = speculating(num_speculative_tokens=16, disable_by_batch_size=1024)
+    with Server(*flags) as server, Client(server) as client:
+        expected = client.generate([5, 7, 7], seed=1, **ask).bits
+    with Server(*flags, config) as server, Client(server) as client:
+        assert client.generate([5, 7, 7], seed=1, **ask).bits == expected
+        web = Web(server)
+        small = web.metric("iteration_tokens_total_bucket", le="256.0")
+        assert web.metric("iteration_tokens_total_count") > small
