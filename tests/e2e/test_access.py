@@ -20,6 +20,7 @@ import pytest
 import weights
 import zmq
 import zmq.auth
+from nodes import Nodes
 from server import PATIENCE, ROOT, WORKER, Server, refusal, rouse, wait_until
 from web import Web, error_of, raw_request, response_from
 from wire import Client, pb
@@ -553,3 +554,12 @@ def test_each_launch_has_a_secret_that_shows_nowhere(tiny, versions, flags):
         with Channel(server.rpc) as channel:
             ControlStub(channel).update_weights(versions[1].tensors)
         assert weights.probe(client) == versions[1].bits
+
+
+def test_the_secret_reaches_another_node_on_no_command_line(tiny):
+    with Nodes() as nodes, nodes.serve(tiny) as server:
+        ranks = server.status()["ranks"]
+        assert [rank["host"] for rank in ranks] == ["node-a", "node-b"]
+        (secret,) = {secret_of(rank["pid"]) for rank in ranks}
+        lines = command_lines()
+        assert re.search("orted|prted", lines) and secret not in lines + server.log
