@@ -104,7 +104,8 @@ def test_a_failure_or_a_hang_loses_no_other_part(tmp_path):
 def test_another_server_is_driven_by_its_url(tmp_path):
     model = write_dummy(tmp_path / "model", SHAPES["tiny"])
     launched = time.perf_counter()
-    with Server(model, "--load-format=dummy", "--device=cpu", "--api-key=key") as server:
+    key = {"VLLM_API_KEY": "key"}
+    with Server(model, "--load-format=dummy", "--device=cpu", env=key) as server:
         url = f"--url={server.endpoint.url}/v1"
         figures = bench(tmp_path, url, "--api-key=key")
         assert list(figures) == ["8B, batch 1", "8B, 128/128, saturated", "8B, 2048/128"]
