@@ -201,6 +201,15 @@ def test_another_methods_checkpoint_keeps_its_method(tiny, data, tmp_path):
     assert torch.equal(served_scores(out), served_scores(out, "--kv-cache-dtype=fp8"))
 
 
+def test_new_scales_outweigh_a_declaration_in_a_file_of_its_own(tiny, data, tmp_path):
+    tensors = read_tensors(calibrate(tiny, data, tmp_path / "fp8"))
+    source = write_folder(tmp_path / "source", tensors, tiny)
+    declared = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+    (source / "hf_quant_config.json").write_text(json.dumps(declared))
+    out = calibrate(source, data, tmp_path / "out", "--kv-cache-dtype=nvfp4")
+    assert torch.equal(served_scores(out), served_scores(out, "--kv-cache-dtype=nvfp4"))
+
+
 def test_a_gguf_file_is_refused(tiny, data, tmp_path):
     from gguf_files import write_model
 

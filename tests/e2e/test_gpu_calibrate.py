@@ -1,13 +1,15 @@
 """Calibration and --fake-quant on CUDA, against the CPU: on a GPU, and on the emulator."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from cuda_servers import behaviour, emulator_env, gpu_env, serve
 from models import random_ids, save_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from server import rouse
+from trainer import post
 
 
 @pytest.fixture(params=["gpu", "emulator"])
@@ -43,6 +45,16 @@ def test_calibrating_and_rounding(env, tmp_path):
         flags = ["compare", model, "--against", source, "--fake-quant", scheme, "--json"]
         on_cpu, on_cuda = (json.loads(run(*flags, "--device", d)) for d in ("cpu", "cuda"))
         assert on_cuda["kl_mean"] == pytest.approx(on_cpu["kl_mean"], rel=0.25)
+
+    # CUDA's FP8 products read the input scales, which a reload of weights alone must leave.
+    bare = shutil.copytree(out, tmp_path / "bare")
+    save_file({name: actual[name] for name in actual.keys() - scales}, bare / "model.safetensors")
+    with serve(out, env) as server:
+        before = behaviour(server)
+        post(server, "/sleep?level=2")
+        post(server, "/wake_up")
+        server.cli("reload", bare)
+        assert behaviour(server) == before
 
     # Decoding replays graphs, whose taps must outlive a sleep.
     with serve(source, env, "--fake-quant=nvfp4,kv=fp8", "-tp=2") as server:
