@@ -22,7 +22,7 @@ from calibrating import (
     write_ids,
 )
 from models import VOCAB, Oracle, random_ids, save_model
-from server import ROUSE, refusal
+from server import PATIENCE, ROUSE, refusal
 from weights import cold_start, perturbed, read_tensors, write_folder
 
 
@@ -95,8 +95,11 @@ def test_a_restarted_rank_changes_no_figure(tiny, tmp_path):
             rank = int(children.read())
         time.sleep(0.05)  # so that some have been scored
         os.kill(rank, signal.SIGKILL)
-        assert "restarting the ranks" in process.stderr.read()
-        assert json.load(process.stdout) == compare(tiny, data, *flags)
+        try:
+            report, log = process.communicate(timeout=PATIENCE)
+        finally:
+            process.kill()
+    assert "restarting the ranks" in log and json.loads(report) == compare(tiny, data, *flags)
 
 
 def test_what_cannot_be_compared(tiny, data, tmp_path):

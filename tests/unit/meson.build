@@ -14,6 +14,7 @@ foreach topic, needs : {
   'packing': [worker_core],
   'registry': [worker_core, cpu_kernels],
   'rope': [worker_core, cpu_kernels],
+  'router': [],
   'safetensors': [],
   'shard': [worker_core],
   'slots': [worker_core],

@@ -91,7 +91,6 @@ static void read_flags(Calibration *self, int argc, char **argv) {
     options->quantization = "";
     options->kv_cache_dtype = "none";
     options->observes = true;
-    options->group.max_restarts = 0; // a rank's maxima die with it
     options->log_stats = false;
 }
 
