@@ -3,13 +3,15 @@
 import os
 import shutil
 import signal
+import subprocess
 
+import psutil
 import pytest
 import torch
 import weights
 from models import edit_json, random_ids
-from server import WORKER, Server, is_alive, refusal, wait_until
-from test_processes import LONG_CONTEXT, check_all_gone, descendants, start_endless
+from server import PATIENCE, WORKER, Server, is_alive, refusal, wait_until
+from test_processes import LONG_CONTEXT, MPIRUN, check_all_gone, descendants, start_endless
 from web import Web
 from weights import FLAGS, PROMPT, SETTINGS, probe, read_tensors, write_folder
 from wire import Client, pb
@@ -203,3 +205,40 @@ def test_a_start_may_take_longer_than_a_step(tiny, tmp_path):
         strike(client)
         wait_until(lambda: "the ranks are back" in server.log)
         assert "has not started" not in server.log
+
+
+def test_ranks_that_the_user_starts_in_a_loop(tiny, versions, tmp_path):
+    endpoint = f"ipc://{tmp_path}/ranks"
+    command = [*MPIRUN, "-n", "2", WORKER, "--coordinator", endpoint]
+    loop = ["sh", "-c", 'for turn in 1 2 3 4 5; do "$@" && break; done', "sh", *command]
+    flags = ["-tp=2", "--launcher=none", f"--worker-endpoint={endpoint}", "--max-restarts=1"]
+    with subprocess.Popen(loop) as ranks:
+        with Server(tiny, *FLAGS, *flags) as server, Client(server) as client:
+            restart(client)
+            assert probe(client) == versions[0].bits
+        assert ranks.wait(PATIENCE) == 0
+
+
+def test_a_frozen_launcher_is_replaced_with_its_ranks(tiny, versions):
+    with Server(tiny, *FLAGS, "-tp=2") as server, Client(server) as client:
+        family = descendants(server)
+        os.kill(psutil.Process(strike(client, 0, signal.SIGSTOP)).ppid(), signal.SIGSTOP)
+        restart(client)
+        assert probe(client) == versions[0].bits
+        check_all_gone(family)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_does_not_wait_for_launches_that_fail(tiny, tmp_path, how):
+    worker = tmp_path / "worker"
+    worker.symlink_to(WORKER)
+    with Server(tiny, env={"ROUSE_WORKER": str(worker)}) as server, Client(server) as client:
+        worker.unlink()
+        worker.symlink_to(shutil.which("false"))
+        strike(client)
+        wait_until(lambda: client.status().lifecycle.restarts >= 3)
+        call = client.submit(PROMPT)
+        wait_until(lambda: client.status().waiting == 1)
+        server.process.send_signal(how)
+        client.finish(call, pb.UNAVAILABLE)
+        assert server.wait() == (how == signal.SIGTERM)  # whose drain the next failure ends
