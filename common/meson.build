@@ -12,6 +12,7 @@ common = declare_dependency(
     'checkpoint/checkpoint.c', 'checkpoint/gguf.c', 'checkpoint/gguf_model.c',
     'checkpoint/gguf_names.c', 'checkpoint/gguf_values.c', 'checkpoint/model_files.c',
     'checkpoint/config.c', 'checkpoint/config_latent.c', 'checkpoint/config_layers.c',
+    'checkpoint/config_streams.c',
     'checkpoint/config_rope.c', 'checkpoint/fields.c', 'checkpoint/mapped_file.c',
     'checkpoint/quantization.c', 'checkpoint/safetensors.c', 'checkpoint/tensor.c',
     dependencies: common_needs,

@@ -10,6 +10,8 @@
 //                       or  project_input, recur, project_add
 //                       or  project_input, project, latent_attention, project_add
 //                       or  experts
+//                       Sparse attention begins with index. With residual streams, `streams` goes
+//                       between each two sublayers, and ngrams may be one.
 //   head, sample        for one slice of the picks after another
 //   end_step()          and later, poll_step() for the results
 //
@@ -26,6 +28,7 @@
 #include "common/status.h"
 #include "kernels/batch.h"
 #include "kernels/kv.h"
+#include "kernels/selection.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -117,7 +120,8 @@ typedef struct {
     int groups; // perhaps 0
     int heads;  // in a group
     int key_size, value_size;
-    int taps; // of the convolutions: 2 to 4
+    int taps;          // of the convolutions: 2 to 4
+    bool sigmoid_gate; // on the output, in place of SiLU
 } Recurrence;
 
 // The sizes of the layers of experts; all 0 without any.
@@ -126,6 +130,26 @@ typedef struct {
     int experts, per_token; // of the whole model
     int width;              // this rank's share of a routed expert's inner width
 } Mixture;
+
+// The sizes of a residual of several streams; all 0 for a plain one.
+typedef struct {
+    int count;
+    int rank; // of the gate on them, if they have one
+} Streams;
+
+// The sizes of sparse attention's index; all 0 without one.
+typedef struct {
+    int heads, size;
+    int pool, budget; // as in Selection
+    bool learned;
+} IndexShape;
+
+// The sizes of the tables of n-grams; all 0 without any.
+typedef struct {
+    int order;        // the most tokens in an n-gram
+    int heads, width; // a token reads a row of `width` values for each head
+    int taps;
+} Ngrams;
 
 // Sums and gathers across the ranks, in place, ordered with the back end's other work.
 typedef struct Collective {
@@ -158,6 +182,9 @@ typedef struct {
     Recurrence recurrence;
     Latent latent;
     int widest_projected; // the most columns that a ProjectOp's matrix has
+    Streams streams;
+    IndexShape index;
+    Ngrams ngrams;
 } Limits;
 
 // The activations that each query head needs in AttentionInputOp.queries.
@@ -199,6 +226,7 @@ typedef struct {
     float scale;
     int window; // a row sees this many keys at most, its own among them; 0 for all
     const AttentionInputOp *input; // host: what came before; needed only for a quantized cache
+    Selection selection; // not with a window, or with a key bias that a quantized cache lacks
 } AttentionOp;
 
 // The bias that a quantized cache's keys lack, or NULL.
@@ -248,7 +276,10 @@ typedef struct RecurOp RecurOp;
 typedef struct ProjectOp ProjectOp; // in latent.h
 typedef struct FoldOp FoldOp;
 typedef struct LatentAttentionOp LatentAttentionOp;
-typedef struct TapOp TapOp; // in taps.h
+typedef struct StreamsOp StreamsOp; // in streams.h
+typedef struct IndexOp IndexOp;     // in index.h
+typedef struct NgramsOp NgramsOp;   // in ngrams.h
+typedef struct TapOp TapOp;         // in taps.h
 typedef struct CacheTapOp CacheTapOp;
 
 typedef struct Ops Ops;
@@ -347,6 +378,9 @@ struct Ops {
     void (*project)(Backend *backend, const ProjectOp *op);
     void (*fold)(Backend *backend, const FoldOp *op);
     void (*latent_attention)(Backend *backend, const LatentAttentionOp *op);
+    void (*streams)(Backend *backend, const StreamsOp *op);
+    void (*index)(Backend *backend, const IndexOp *op);
+    void (*ngrams)(Backend *backend, const NgramsOp *op);
     void (*tap)(Backend *backend, const TapOp *op);
     void (*tap_cache)(Backend *backend, const CacheTapOp *op);
     void (*head)(Backend *backend, const HeadOp *op);

@@ -6,6 +6,13 @@ static bool attach_workspace(const Entry *entry, Backend *backend, Error *err) {
     return backend->ops->attach(backend, entry->data, err);
 }
 
+// A CPU's memory is the host's.
+static Placement placement_of(const Device *device, const char *flag) {
+    return strcmp(flag, "file") == 0                        ? PLACEMENT_FILE
+           : strcmp(flag, "device") == 0 || !device->is_gpu ? PLACEMENT_DEVICE
+                                                            : PLACEMENT_HOST;
+}
+
 static bool declare_model(Blueprint *self, const Worker__Setup *setup, WeightsAtHand weights,
                           Error *err) {
     const QuantConfig *declared = &self->config.quantization;
@@ -14,9 +21,10 @@ static bool declare_model(Blueprint *self, const Worker__Setup *setup, WeightsAt
     Checkpoint *checkpoint =
         ok && weights == WEIGHTS_ON_DISK ? checkpoint_open(setup->model_dir, err) : NULL;
     if (ok && (checkpoint || weights != WEIGHTS_ON_DISK))
-        self->model = model_new(&self->config, &self->shard, &self->limits, &self->registry,
-                                &(Survey){checkpoint, declared, online, self->limits.type},
-                                *setup->fake_kv, err);
+        self->model =
+            model_new(&self->config, &self->shard, &self->limits, &self->registry,
+                      &(Survey){checkpoint, declared, online, self->limits.type, self->placement},
+                      *setup->fake_kv, err);
     checkpoint_close(checkpoint);
     online_free(online);
     return self->model != NULL;
@@ -34,6 +42,7 @@ bool blueprint_draw(Blueprint *self, const Device *device, const Budget *budget,
     if (!backend->ops->configure(backend, &self->limits, err))
         return false;
 
+    self->placement = placement_of(device, setup->ngram_table);
     registry_init(&self->registry, backend);
     Entry *workspace = registry_add(&self->registry, CLASS_SCRATCH, 0, "workspace");
     workspace->rebuild = attach_workspace;

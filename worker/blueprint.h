@@ -9,6 +9,7 @@ typedef struct {
     ModelConfig config;
     Shard shard;
     Limits limits;
+    Placement placement;
     Registry registry;
     Model *model;
 } Blueprint;

@@ -34,7 +34,8 @@ static Recurrence recurrence_of(const ModelConfig *config, const Shard *shard) {
                         whole->heads / whole->groups,
                         whole->key_size,
                         whole->value_size,
-                        whole->taps};
+                        whole->taps,
+                        whole->sigmoid_gate};
 }
 
 Limits budget_limits(const Budget *budget, const Device *device, const Worker__Setup *setup,
@@ -75,6 +76,11 @@ Limits budget_limits(const Budget *budget, const Device *device, const Worker__S
         .mixture = {config->mixture.layers, config->mixture.experts, config->mixture.per_token,
                     shard->routed.own.count},
         .recurrence = recurrence_of(config, shard),
+        .streams = {config->streams.count, config->streams.rank},
+        .index = {config->index.heads, config->index.size, config->index.pool, config->index.budget,
+                  config->index.learned},
+        .ngrams = {config->ngrams.order, config->ngrams.heads, config->ngrams.width,
+                   config->ngrams.taps},
         .latent = {config->latent.size, config->latent.value_size},
         .widest_projected = config->latent.query_rank,
     };

@@ -103,6 +103,11 @@ static bool plan_rank(RankRoom *room, Blueprint *plan, const Device *device, Bud
         byte_size(registry_bytes(registry, CLASS_DERIVED) + registry_bytes(registry, CLASS_SCRATCH))
             .text,
         device->name, byte_size(budget->free_bytes).text);
+    static const char *const places[] = {"among those weights", "in the host's memory",
+                                         "left in their files"};
+    if (plan->config.ngrams.layers > 0)
+        printf("          %s of n-grams, %s (--ngram-table)\n",
+               byte_size(plan->model->trunk.table_bytes).text, places[plan->placement]);
     const Loader loader = {registry, plan->model->alias, {ignore_progress}};
     uint64_t fingerprint;
     if (rank == 0 && weights == WEIGHTS_ON_DISK &&

@@ -6,6 +6,8 @@ worker_core = declare_dependency(
     'blueprint.c', 'budget.c', 'chores.c', 'cores.c', 'device.c', 'inspect.c', 'link.c', 'runner.c', 'slots.c',
     'collective/mpi.c', 'collective/world.c',
     'layers/taps.c',
+    'layers/index.c', 'layers/ngrams.c', 'layers/streams.c', 'models/qwen4_exp.c',
+    'weights/table.c', 'weights/table_file.c',
     'layers/latent.c', 'models/deepseek_v3.c',
     'layers/attention.c', 'layers/experts.c', 'layers/kv_cache.c', 'layers/recurrent.c',
     'layers/mlp.c', 'layers/parts.c', 'layers/rope.c', 'layers/shard.c',

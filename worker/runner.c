@@ -175,6 +175,7 @@ bool runner_launch(Runner *runner, const Worker__Step *step, Error *err) {
     if (!batch)
         return false;
     const double begun = clock_seconds();
+    model_foresee(runner->plan.model, batch);
     backend->ops->begin_step(backend, batch);
     model_run(runner->plan.model, batch->pick_count);
     const bool ok = backend->ops->end_step(backend, err);

@@ -29,6 +29,7 @@ static const struct {
     [FAMILY_QWEN3_NEXT] = {"qwen3_next", 32768, 2, 256, WINDOW_NEVER, 0, 1e-6, 0.25, 1e4},
     [FAMILY_QWEN3_5] = {"qwen3_5", 32768, 4, 256, WINDOW_NEVER, 0, 1e-6, 0.25, 1e4},
     [FAMILY_QWEN3_5_MOE] = {"qwen3_5_moe", 32768, 2, 256, WINDOW_NEVER, 0, 1e-6, 0.25, 1e4},
+    [FAMILY_QWEN4_EXP] = {"qwen4_exp", 32768, 2, 256, WINDOW_NEVER, 0, 1e-6, 1, 1e4},
 };
 
 static bool same_rope(const RopeConfig *a, const RopeConfig *b) {
@@ -71,7 +72,7 @@ const char *config_difference(const ModelConfig *a, const ModelConfig *b) {
     for (size_t i = 0; i < COUNT_OF(settings); i++)
         if (!settings[i].same)
             return settings[i].name;
-    return NULL;
+    return config_streams_difference(a, b);
 }
 
 const char *family_name(Family family) {
@@ -217,7 +218,8 @@ static void lift_text_config(json_t *root) {
 static json_t *read_config_file(const char *dir, const char *overrides, Error *err) {
     json_t *root = model_file_read(dir, "config.json", err);
     const char *type = json_string_value(json_object_get(root, "model_type"));
-    const bool wrapped = type && strncmp(type, "qwen3_5", strlen("qwen3_5")) == 0;
+    const bool wrapped = type && (strncmp(type, "qwen3_5", strlen("qwen3_5")) == 0 ||
+                                  strcmp(type, "qwen4_exp") == 0);
     if (wrapped)
         lift_text_config(root);
     if (!root || !overrides || !*overrides)
@@ -251,6 +253,11 @@ bool config_load(ModelConfig *config, const char *dir, const char *overrides, Er
     read_sizes(config, &file);
     (family_has_latents(config->family) ? config_read_latent : read_heads)(config, &file);
     read_windows(config, &file);
+    if (config->family == FAMILY_QWEN4_EXP) {
+        config_read_gated_streams(config, &file);
+        config_read_mean_index(config, &file);
+        config_read_ngrams(config, &file);
+    }
     const char *epsilon =
         config->family == FAMILY_NEMOTRON_H ? "layer_norm_epsilon" : "rms_norm_eps";
     config->norm_epsilon =

@@ -19,6 +19,7 @@ typedef enum {
     FAMILY_QWEN3_NEXT,
     FAMILY_QWEN3_5,
     FAMILY_QWEN3_5_MOE,
+    FAMILY_QWEN4_EXP,
     FAMILY_COUNT
 } Family;
 
@@ -42,6 +43,7 @@ typedef struct {
 typedef struct {
     enum { MIXER_NONE, MIXER_ATTENTION, MIXER_RECURRENT } mixer;
     enum { FEED_NONE, FEED_MLP, FEED_EXPERTS } feed;
+    bool has_ngrams; // it begins with a table of them
 } LayerKind;
 
 // All 0 for a model without experts.
@@ -61,7 +63,35 @@ typedef struct {
     int key_size, value_size;
     int taps;
     bool convolution_bias;
+    bool sigmoid_gate; // on the output, in place of SiLU
 } RecurrenceConfig;
+
+// All 0 for a model with one residual stream. Streams are gated, or balanced.
+typedef struct {
+    int count;
+    int rank;   // of the gate
+    int rounds; // of balancing
+    float floor;
+} StreamsConfig;
+
+// All 0 for a model without sparse attention.
+typedef struct {
+    int heads, size;
+    int pool, budget; // tokens in a pool; pools that a token may choose
+    bool learned;     // the pooling; else it is a mean
+} IndexConfig;
+
+// All 0 for a model without tables of n-grams.
+typedef struct {
+    int layers;
+    int order;        // the most tokens in an n-gram
+    int heads, width; // a token reads a row of `width` values for each head
+    int taps;
+    int head_rows;    // a head's rows are a prime from here on
+    int row_multiple; // of a whole table
+    int parts;        // that a checkpoint cuts it into
+    int seed, eos;
+} NgramConfig;
 
 // All 0 for a model without latent attention. With it, head_size is that of a query.
 typedef struct {
@@ -91,6 +121,9 @@ typedef struct {
     LayerKind *kinds; // [layers], owned
     MixtureConfig mixture;
     RecurrenceConfig recurrence;
+    StreamsConfig streams;
+    IndexConfig index;
+    NgramConfig ngrams;
     LatentConfig latent;
     int prediction_layers; // that a checkpoint may number on after the last layer
 } ModelConfig;

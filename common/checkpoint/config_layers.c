@@ -63,7 +63,9 @@ static void read_delta_mixers(ModelConfig *config, Fields *file) {
     for (int i = 0; i < config->layers; i++) {
         const char *usual = (i + 1) % interval ? "linear_attention" : "full_attention";
         const char *name = list ? json_string_value(json_array_get(list, i)) : usual;
-        config->kinds[i].mixer = kind_named(name, '\0').mixer;
+        const bool is_sparse =
+            config->family == FAMILY_QWEN4_EXP && is(name, "qwen_sparse_attention");
+        config->kinds[i].mixer = is_sparse ? MIXER_ATTENTION : kind_named(name, '\0').mixer;
         if (config->kinds[i].mixer == MIXER_NONE)
             FIELDS_FAIL(file, CODE_UNIMPLEMENTED,
                         "layer_types[%d] must be full_attention or linear_attention", i);
@@ -74,7 +76,7 @@ static bool has_experts(const ModelConfig *config, Fields *file, int layer) {
     if (config->family == FAMILY_DEEPSEEK_V3)
         return layer >= fields_int(file, "first_k_dense_replace", 3, 0, INT_MAX);
     if (config->family != FAMILY_QWEN3_MOE && config->family != FAMILY_QWEN3_NEXT)
-        return config->family == FAMILY_MIXTRAL || config->family == FAMILY_QWEN3_5_MOE;
+        return config->family == FAMILY_MIXTRAL || config->family >= FAMILY_QWEN3_5_MOE;
     const json_t *dense = fields_get(file, "mlp_only_layers");
     for (size_t i = 0; i < json_array_size(dense); i++)
         if (json_number_value(json_array_get(dense, i)) == layer)
@@ -180,7 +182,7 @@ static void read_delta_net(RecurrenceConfig *net, Fields *file) {
     net->taps = fields_int(file, "linear_conv_kernel_dim", 4, 2, 4);
     expect_flag(file, "attn_output_gate", true);
     const char *gate = fields_string(file, "output_gate_type", "silu");
-    if (!is(gate, "swish"))
+    if (!is(gate, "swish") && !net->sigmoid_gate)
         expect_text(file, "output_gate_type", "silu");
 }
 
@@ -209,6 +211,8 @@ void config_read_layers(ModelConfig *config, Fields *file) {
         read_mixture(config, file);
     if (recurrence->layers == 0)
         return;
+    recurrence->sigmoid_gate = config->family == FAMILY_QWEN4_EXP &&
+                               is(fields_string(file, "output_gate_type", ""), "sigmoid");
     (is_nemotron ? read_mamba : read_delta_net)(recurrence, file);
     if (recurrence->heads % recurrence->groups != 0)
         FIELDS_FAIL(file, CODE_INVALID_ARGUMENT,

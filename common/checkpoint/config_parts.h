@@ -19,3 +19,13 @@ static inline bool family_has_latents(Family family) {
 
 // In place of the sizes of heads and the rope's settings.
 void config_read_latent(ModelConfig *config, Fields *file);
+
+// Qwen's and GLM's kinds of residual streams and of index. The mean index comes after the rope.
+void config_read_gated_streams(ModelConfig *config, Fields *file);
+void config_read_balanced_streams(ModelConfig *config, Fields *file);
+void config_read_mean_index(ModelConfig *config, Fields *file);
+void config_read_learned_index(ModelConfig *config, Fields *file);
+void config_read_ngrams(ModelConfig *config, Fields *file);
+
+// config_difference, for those.
+const char *config_streams_difference(const ModelConfig *a, const ModelConfig *b);

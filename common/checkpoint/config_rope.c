@@ -82,7 +82,7 @@ void config_read_rope(ModelConfig *config, Fields *file, double share, double th
                                                       config->max_length, 1, MAX_LENGTH);
     const double given = fields_number(&fields, "partial_rotary_factor", outer_share, 0, 1);
     config->unrotated = config->head_size - (int)(config->head_size * given);
-    if (share == 1 && given != 1)
+    if (share == 1 && given != 1 && config->family != FAMILY_QWEN4_EXP)
         FIELDS_FAIL(&fields, CODE_UNIMPLEMENTED,
                     "a partial_rotary_factor other than 1 is not supported");
     if (config->unrotated % 2 != 0)

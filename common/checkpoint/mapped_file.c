@@ -73,6 +73,13 @@ void mapped_file_close(MappedFile *file) {
     free(file);
 }
 
+const MappedFile *mapped_file_holding(const void *data) {
+    const MappedFile *file = open_files;
+    while (file && (uintptr_t)data - (uintptr_t)file->data >= file->bytes)
+        file = file->next;
+    return file;
+}
+
 bool mapped_file_check(const MappedFile *file, Error *err) {
     struct stat info;
     if (fstat(file->descriptor, &info) != 0 || (size_t)info.st_size != file->bytes ||

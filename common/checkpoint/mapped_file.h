@@ -23,5 +23,8 @@ typedef struct MappedFile {
 MappedFile *mapped_file_open(const char *path, Error *err);
 void mapped_file_close(MappedFile *file);
 
+// The open file that has this byte, or NULL.
+const MappedFile *mapped_file_holding(const void *data);
+
 // Fails if the file has changed since it was opened, or some of it could not be read.
 bool mapped_file_check(const MappedFile *file, Error *err);

@@ -274,9 +274,10 @@ static void take_reply(Generation *self, Rouse__GenerateReply *reply) {
 static void end_in_failure(Generation *self) {
     Error cause;
     if (self->failure == FINISH_NOT_FINITE) {
-        error_set(&cause, CODE_INTERNAL,
-                  "the model's logits are not finite: a weight is NaN or infinite, or an "
-                  "activation outgrew --dtype");
+        error_set(
+            &cause, CODE_INTERNAL,
+            "the model's logits are not finite: a weight is NaN, infinite or unreadable, or an "
+            "activation outgrew --dtype");
         self->generator->metrics.not_finite++;
         log_warning("a request failed: %s", cause.message);
     } else {

@@ -42,7 +42,7 @@ typedef struct {
     bool dummy_weights, skip_tokenizer, model_sampling_defaults;
     GroupOptions group;
 
-    const char *device, *dtype, *kv_cache_dtype;
+    const char *device, *dtype, *kv_cache_dtype, *ngram_table;
     const char *fake_weights, *fake_activations, *fake_kv; // "fp8", "nvfp4" or ""
     bool observes;                                         // the ranks keep maxima, to calibrate
     bool expert_parallel;

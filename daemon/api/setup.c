@@ -9,6 +9,7 @@ void setup_describe(Worker__Setup *setup, const ServeOptions *options, const Ser
     setup->device = (char *)options->device;
     setup->dtype = (char *)options->dtype;
     setup->kv_cache_dtype = (char *)options->kv_cache_dtype;
+    setup->ngram_table = (char *)options->ngram_table;
     setup->fake_weights = (char *)options->fake_weights;
     setup->fake_activations = (char *)options->fake_activations;
     setup->fake_kv = (char *)options->fake_kv;

@@ -107,6 +107,7 @@ static void read_flags(ServeFlags *server, const Command *own, bool serves, int 
         .device = "auto",
         .dtype = "auto",
         .kv_cache_dtype = "auto",
+        .ngram_table = "host",
         .fake_weights = "",
         .fake_activations = "",
         .fake_kv = "",
@@ -164,6 +165,8 @@ static void read_flags(ServeFlags *server, const Command *own, bool serves, int 
         {"kv-cache-dtype", FLAG_CHOICE, &options->kv_cache_dtype,
          "auto|fp8|fp8_e4m3|fp8_e5m2|int8|nvfp4|bfloat16|float16|float32|none",
          "auto follows the checkpoint; the last four keep floats of --dtype"},
+        {"ngram-table", FLAG_CHOICE, &options->ngram_table, "host|device|file",
+         "where a model's table of n-grams lies"},
         {"quantization", FLAG_STRING, &options->quantization, "SCHEME",
          "for a 16-bit checkpoint: fp8, fp8_per_tensor, fp8_per_channel, fp8_per_block, "
          "int8_per_channel_weight_only or mxfp4",

@@ -7,6 +7,7 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/latents.h"
 #include "kernels/cpu/records.h"
+#include "kernels/cpu/spare.h"
 #include "kernels/recurrence.h"
 
 enum { MAX_THREADS = 1024 };
@@ -84,12 +85,17 @@ static bool configure(Backend *backend, const Limits *limits, Error *err) {
     cpu->rank = limits->collective ? limits->collective->rank : 0;
     cpu->ranks = limits->collective ? limits->collective->ranks : 1;
     cpu->table_length = CEIL_DIV(limits->max_length, limits->block_size);
-    // Attention keeps two sets each of queries and of partials; the sampler keeps a row of scores.
-    const size_t attention = 4 * partial_bytes(limits) * MAX_TILE_ROWS;
-    const size_t sampler = limits->vocab * sizeof(float);
+    // Attention keeps two sets each of queries and of partials, and a split of selected keys. The
+    // sampler and the index keep a row of scores, and n-grams a stream.
+    const int pool = limits->index.pool;
+    const size_t attention = 4 * partial_bytes(limits) * MAX_TILE_ROWS +
+                             (pool > 0 ? (SPLIT / SHEET + 1) * sheet_bytes(limits) : 0);
+    const size_t row =
+        MAX(MAX(limits->vocab, limits->hidden), pool > 0 ? limits->max_length / pool : 0) *
+        sizeof(float);
     const size_t drafts = record_matrix_floats(&limits->recurrence) * sizeof(float);
     const size_t mixers = MAX(latent_scratch_bytes(limits), drafts);
-    cpu->scratch_bytes = ROUND_UP(MAX(MAX(attention, sampler), mixers), ENTRY_ALIGNMENT);
+    cpu->scratch_bytes = ROUND_UP(MAX(MAX(attention, row), mixers), ENTRY_ALIGNMENT);
     backend->activation_type = DTYPE_F32;
     return allocate_outcomes(cpu, err);
 }
@@ -130,8 +136,8 @@ static size_t lay_out(Workspace *work, const Cpu *cpu, void *base) {
     const Recurrence *shape = &limits->recurrence;
     const int mixed = MAX(heads->query * MAX(heads->size, limits->latent.value_size),
                           shape->groups * shape->heads * shape->value_size);
-    const int widest =
-        MAX(MAX(limits->hidden, limits->intermediate), MAX(mixed, limits->widest_projected));
+    const int widest = MAX(MAX(MAX(limits->hidden, limits->intermediate), spare_widest(limits)),
+                           MAX(mixed, limits->widest_projected));
     const size_t sums = cpu->ranks > 1 ? block_rows * panel_count(limits->hidden) : 0;
     Arena arena = {base, 0};
     work->slots = take(&arena, slots, sizeof(Slot));
@@ -146,6 +152,7 @@ static size_t lay_out(Workspace *work, const Cpu *cpu, void *base) {
     work->sums = take(&arena, sums, sizeof(FixedSums));
     work->partials = take(&arena, SHARED_PARTIALS, partial_bytes(limits));
     work->scratch = take(&arena, cpu->threads, cpu->scratch_bytes);
+    work->spare = take(&arena, spare_bytes(limits), 1);
     lay_out_experts(&work->experts, limits, &arena);
     if (limits->latent.size > 0) {
         work->folded_queries =

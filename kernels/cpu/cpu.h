@@ -47,6 +47,7 @@ typedef struct {
     char *scratch;          // [threads][scratch_bytes]
     float *folded_queries;  // [BLOCK_ROWS][heads.query][latent_row]
     float *latent_partials; // LATENT_PARTIALS of latent_partial_floats
+    char *spare;            // see spare.h
     ExpertsWork experts;
 } Workspace;
 
@@ -103,6 +104,10 @@ static inline void *cpu_scratch(const Cpu *cpu, int thread) {
 // kv_row_scale's.
 void cpu_store_in_sheet(const Limits *limits, char *sheet, Side side, int place, const float *row,
                         float calibrated);
+
+// Copies `count` tokens of a sheet, from `first` on, to those of another from `place` on.
+void cpu_copy_in_sheets(const Limits *limits, char *to, int place, const char *from, int first,
+                        int count);
 
 // Writes one row of a plane, from the values that write_plane takes.
 void cpu_store_plane_row(const Matrix *matrix, Plane plane, int row, const void *values);

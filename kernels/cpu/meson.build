@@ -15,6 +15,7 @@ foreach name, flags : cpu_instruction_sets
     'vector/install.c', 'vector/linear.c', 'vector/product.c',
     'vector/experts.c', 'vector/router.c',
     'vector/latent.c', 'vector/latent_keys.c',
+    'vector/index.c', 'vector/ngrams.c', 'vector/rows.c', 'vector/streams.c',
     'vector/project.c', 'vector/recurrence.c', 'vector/sample.c', 'vector/scan.c',
     c_args: flags,
     dependencies: base,

@@ -70,3 +70,26 @@ void cpu_store_in_sheet(const Limits *limits, char *sheet, Side side, int place,
         for (size_t i = 0; i < size; i++)
             codes[i * stride] = kv_byte(type, row[i] / scale);
 }
+
+// A field of a sheet that is [lines][SHEET] of `size` bytes each.
+static void copy_columns(char *to, const char *from, size_t lines, size_t size, int count) {
+    for (size_t at = 0; at < lines * SHEET * size; at += SHEET * size)
+        memcpy(to + at, from + at, count * size);
+}
+
+void cpu_copy_in_sheets(const Limits *limits, char *to, int place, const char *from, int first,
+                        int count) {
+    const SheetLayout layout = sheet_layout(limits);
+    const size_t element = limits->kv_type == KV_FLOATS ? dtype_size(limits->type) : 1;
+    memcpy(to + place * layout.row, from + first * layout.row, count * layout.row);
+    copy_columns(to + layout.codes[SIDE_KEYS] + place * element,
+                 from + layout.codes[SIDE_KEYS] + first * element, layout.row / element, element,
+                 count);
+    if (limits->kv_type == KV_FLOATS)
+        return;
+    const size_t scale = sizeof(uint16_t);
+    copy_columns(to + layout.scales[0] + place * scale, from + layout.scales[0] + first * scale, 2,
+                 scale, count);
+    copy_columns(to + layout.factors[0] + place, from + layout.factors[0] + first,
+                 (layout.end - layout.factors[0]) / SHEET, 1, count);
+}

@@ -98,6 +98,26 @@ DEEPSEEK = {
     "rope_parameters": {**YARN, "mscale": 0.7, "mscale_all_dim": 1.1},
 }
 MIXED["deepseek_v3"] = ("deepseek_v3", DEEPSEEK)
+# With so many index heads no two pools tie at a score of 0, where transformers' choice is its own.
+FLASH_NEXT = {
+    **DELTA_NET,
+    **SHARED,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 24,
+    "indexer_n_heads": 12,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 24,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 48,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 200,
+    "split_ngram_parts": 8,
+}
+MIXED["qwen4_exp"] = ("qwen4_exp_text", FLASH_NEXT)
 HYBRIDS = ["nemotron_h", "qwen3_next", "qwen3_5", "qwen3_5_moe"]
 
 
@@ -105,7 +125,7 @@ def random_model(config):
     """Every tensor is random, norms and biases too."""
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
-    adds_one = config.model_type.startswith(("qwen3_next", "qwen3_5"))
+    adds_one = config.model_type.startswith(("qwen3_next", "qwen3_5", "qwen4_exp"))
     biases = [item for item in model.named_buffers() if item[0].endswith("correction_bias")]
     with torch.no_grad():
         for name, tensor in [*model.named_parameters(), *biases]:

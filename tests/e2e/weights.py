@@ -32,6 +32,8 @@ def perturbed(tensors, seed):
     generator = torch.Generator().manual_seed(seed)
     return {
         name: tensor + 0.03 * torch.randn(tensor.shape, generator=generator)
+        if tensor.is_floating_point()
+        else tensor
         for name, tensor in tensors.items()
     }
 

@@ -1,6 +1,7 @@
 // Grouped-query attention over the paged cache, split across the ranks by query head.
 #include <math.h>
 
+#include "worker/layers/index.h"
 #include "worker/layers/kv_cache.h"
 
 typedef struct {
@@ -9,6 +10,7 @@ typedef struct {
     KvCache cache;
     LinearPart query, key, value, output;
     int window;
+    Index index;
 } Attention;
 
 static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
@@ -19,7 +21,7 @@ static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
     const AttentionInputOp input = {
         .queries = queries,
         .cache = self->cache.blocks->data,
-        .residual = trunk->residual->data,
+        .residual = trunk->input->data,
         .norm = norm_of(trunk, self->norm),
         .query = linear_of(self->query),
         .key = linear_of(self->key),
@@ -30,11 +32,13 @@ static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
         .key_scales = floats_of(self->cache.key_scales),
         .value_scales = floats_of(self->cache.value_scales),
     };
-    const AttentionOp attention = {mixed,        queries, input.cache, 1 / sqrtf((float)head_size),
-                                   self->window, &input};
+    AttentionOp attention = {mixed,        queries, input.cache, 1 / sqrtf((float)head_size),
+                             self->window, &input};
     const ProjectAddOp output = {trunk->residual->data, mixed, linear_of(self->output),
                                  .leaf = head_size};
 
+    if (self->index.blocks)
+        attention.selection = index_run(&self->index, trunk, backend, input.norm, NULL);
     backend->ops->attention_input(backend, &input);
     backend->ops->attention(backend, &attention);
     backend->ops->project_add(backend, &output);
@@ -83,6 +87,8 @@ Sublayer *attention_new(Trunk *trunk, Place place, AttentionStyle style) {
         self->key_norm = declare_norm(trunk, module_in(trunk, place, ".k_norm").text, size);
     }
     self->cache = kv_cache_declare(trunk, place);
+    if (style.sparse)
+        self->index = mean_index_declare(trunk, place);
 
     need_activations(trunk, trunk->first, shard->heads.query * query_room(trunk->limits));
     need_activations(trunk, trunk->second, own_queries.count);

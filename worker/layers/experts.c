@@ -43,6 +43,7 @@ static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
     const MixtureConfig *mixture = &trunk->config->mixture;
     ExpertsOp op = {
         .residual = trunk->residual->data,
+        .input = trunk->input->data,
         .norm = norm_of(trunk, self->norm),
         .gated = self->gated,
         .layer = self->layer,

@@ -37,7 +37,7 @@ static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
     const ModelConfig *config = trunk->config;
     char *projected = trunk->first->data, *inner = trunk->second->data;
     const ProjectInputOp input = {projected,
-                                  trunk->residual->data,
+                                  trunk->input->data,
                                   norm_of(trunk, self->norm),
                                   {weight_matrix(self->queries), weight_matrix(self->latents)},
                                   2};

@@ -38,6 +38,20 @@ const Weight *declare_matrix(Trunk *trunk, const Module *module, Share share) {
     return weight;
 }
 
+const Weight *declare_whole_matrix(Trunk *trunk, const Module *module, int multiple) {
+    return declare_matrix(
+        trunk, module,
+        (Share){{0, module->rows}, {0, module->cols}, ROUND_UP(module->rows, multiple)});
+}
+
+void declare_spellings(Trunk *trunk, const char *const *spellings) {
+    Names *names = &trunk->registry->names;
+    for (size_t i = 0; i < names->synonyms.count; i++)
+        if (names->synonyms.items[i].choices == spellings)
+            return;
+    names_choose(names, NULL, spellings, spellings[0]);
+}
+
 const Entry *declare_norm(Trunk *trunk, const char *module, int width) {
     Entry *entry = declare_of(trunk, module, "weight", width, (Range){0, width});
     entry->slice.form = trunk->norms_add_one ? VECTOR_PLUS_ONE : VECTOR_PLAIN;
@@ -45,6 +59,8 @@ const Entry *declare_norm(Trunk *trunk, const char *module, int width) {
 }
 
 const Entry *declare_place_norm(Trunk *trunk, Place place) {
+    if (!place.norm)
+        return NULL;
     const Place norm = {place.layer, .block = place.norm};
     return declare_norm(trunk, module_in(trunk, norm, "%s", "").text, trunk->config->hidden);
 }

@@ -20,10 +20,16 @@ ModuleName module_in(const Trunk *trunk, Place place, const char *rest_format, .
 Entry *declare_vector(Trunk *trunk, const char *tensor, Shape shape, Range own);
 
 const Entry *declare_norm(Trunk *trunk, const char *module, int width);
-const Entry *declare_place_norm(Trunk *trunk, Place place);
+const Entry *declare_place_norm(Trunk *trunk, Place place); // NULL if the place has none
 
 // NULL after a fault.
 const Weight *declare_matrix(Trunk *trunk, const Module *module, Share share);
+
+// A matrix that every rank holds whole, with rows of zeros up to a multiple of `multiple`.
+const Weight *declare_whole_matrix(Trunk *trunk, const Module *module, int multiple);
+
+// Lets a part of a tensor's name have any of these Synonyms. The model declares it under the first.
+void declare_spellings(Trunk *trunk, const char *const *spellings);
 
 // From the residual to this rank's `rows` of `outputs`.
 LinearPart declare_input_linear(Trunk *trunk, const char *module, int outputs, Range rows,

@@ -48,7 +48,7 @@ static RecurOp recurrence_of(const Recurrent *self, const Trunk *trunk) {
 static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
     const Recurrent *self = (const Recurrent *)base;
     const bool has_groups = trunk->shard->groups.count > 0;
-    ProjectInputOp input = {trunk->first->data, trunk->residual->data, norm_of(trunk, self->norm)};
+    ProjectInputOp input = {trunk->first->data, trunk->input->data, norm_of(trunk, self->norm)};
     for (; has_groups && input.count < self->part_count; input.count++)
         input.parts[input.count] = weight_matrix(self->parts[input.count]);
     const RecurOp recurrence = recurrence_of(self, trunk);

@@ -1,7 +1,8 @@
-// A sublayer reads the residual, normalizes it, runs a body that ends in one sum across the ranks,
-// and adds the outcome to the residual. A model is a flat list of them.
+// A sublayer reads its input, normalizes it, runs a body that ends in one sum across the ranks, and
+// adds the outcome to the residual. A model is a flat list of them.
 #pragma once
 
+#include "kernels/streams.h"
 #include "worker/layers/shard.h"
 #include "worker/weights/weight.h"
 
@@ -17,6 +18,11 @@ typedef struct {
     Error fault;           // the first, of that time
     VEC(Weight *) weights; // owned
     const Entry *residual; // float [max_rows][hidden]
+    const Entry *input;    // of sublayers and the head: the residual, unless there are streams
+    const Entry *streams, *shares; // StreamsOp's; or NULL
+    Spread spread;                 // of the sublayer declared last
+    const Entry *chosen;           // by the last index; or NULL
+    size_t table_bytes;            // this rank's share of the tables of n-grams
     const Entry *rope;
     int expert_layers;  // declared so far
     bool fakes_kv;      // so a cache of floats has a use for scales too
@@ -30,12 +36,15 @@ typedef struct Sublayer {
     void (*run)(const struct Sublayer *self, const Trunk *trunk, Backend *backend);
     // If set, it fills entries that are made from weights. It runs after any entry has changed.
     void (*prepare)(const struct Sublayer *self, Backend *backend);
+    // If set, it is told of each batch, perhaps while the device is busy with the one before.
+    void (*foresee)(struct Sublayer *self, const Trunk *trunk, const Batch *batch);
+    void (*close)(struct Sublayer *self); // if set, it frees what else the sublayer has
 } Sublayer;
 
 // Where a sublayer's weights are, under "ROOTlayers.LAYER.".
 typedef struct {
     int layer;
-    const char *norm;  // such as "input_layernorm"
+    const char *norm;  // such as "input_layernorm"; or NULL
     const char *block; // such as "self_attn"
 } Place;
 
@@ -45,6 +54,7 @@ typedef struct {
     bool input_bias, output_bias;
     bool head_norms; // an RMS norm on each query and key head, before the rotation
     bool fused;      // the checkpoint has qkv_proj
+    bool sparse;     // an index that pools by means selects the keys; only with head norms
 } AttentionStyle;
 
 Sublayer *attention_new(Trunk *trunk, Place place, AttentionStyle style);

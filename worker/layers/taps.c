@@ -203,6 +203,21 @@ static void experts(Backend *backend, const ExpertsOp *op) {
     tap_residual(self, op->residual, op->layer >= 0 ? &op->router.matrix : &op->shared.up.first);
 }
 
+static void streams(Backend *backend, const StreamsOp *op) {
+    Taps *self = (Taps *)backend;
+    self->inner->ops->streams(self->inner, op);
+}
+
+static void run_index(Backend *backend, const IndexOp *op) {
+    Taps *self = (Taps *)backend;
+    self->inner->ops->index(self->inner, op);
+}
+
+static void ngrams(Backend *backend, const NgramsOp *op) {
+    Taps *self = (Taps *)backend;
+    self->inner->ops->ngrams(self->inner, op);
+}
+
 static const Ops tapped_ops = {
     .embed = embed,
     .attention_input = attention_input,
@@ -212,6 +227,9 @@ static const Ops tapped_ops = {
     .experts = experts,
     .project_input = project_input,
     .recur = recur,
+    .streams = streams,
+    .index = run_index,
+    .ngrams = ngrams,
 };
 
 static bool clear_maxima(const Entry *entry, Backend *backend, Error *err) {

@@ -4,6 +4,7 @@
 
 #include "worker/layers/kv_cache.h"
 #include "worker/layers/rope.h"
+#include "worker/layers/streams.h"
 
 static const Recipe *const recipes[FAMILY_COUNT] = {
     [FAMILY_LLAMA] = &llama_recipe,
@@ -18,6 +19,7 @@ static const Recipe *const recipes[FAMILY_COUNT] = {
     [FAMILY_QWEN3_NEXT] = &qwen3_next_recipe,
     [FAMILY_QWEN3_5] = &qwen3_next_recipe,
     [FAMILY_QWEN3_5_MOE] = &qwen3_next_recipe,
+    [FAMILY_QWEN4_EXP] = &qwen4_exp_recipe,
 };
 
 // The model takes the spelling of its checkpoint, whose ignore lists use that too.
@@ -55,12 +57,14 @@ Model *model_new(const ModelConfig *config, const Shard *shard, const Limits *li
     trunk->first = registry_add(registry, CLASS_SCRATCH, 0, "activations.0");
     trunk->second = registry_add(registry, CLASS_SCRATCH, 0, "activations.1");
     trunk->rope = rope_declare(trunk);
+    streams_declare(trunk);
 
     model->embedding = declare_vocab_matrix(
         trunk, rooted(trunk, recipe->embedding, "embed_tokens").text, USE_TABLE);
     recipe->build(model, config);
-    model->final_norm =
-        declare_norm(trunk, rooted(trunk, recipe->final_norm, "norm").text, config->hidden);
+    if (!recipe->lacks_final_norm)
+        model->final_norm =
+            declare_norm(trunk, rooted(trunk, recipe->final_norm, "norm").text, config->hidden);
     if (config->tied && model->embedding) {
         model->head = model->embedding;
         model->alias = (Alias){"lm_head.weight", model->embedding->planes[PLANE_CODES].entry->name};
@@ -81,8 +85,12 @@ Model *model_new(const ModelConfig *config, const Shard *shard, const Limits *li
 void model_free(Model *model) {
     if (!model)
         return;
-    for (size_t i = 0; i < model->sublayers.count; i++)
-        free(model->sublayers.items[i]);
+    for (size_t i = 0; i < model->sublayers.count; i++) {
+        Sublayer *sublayer = model->sublayers.items[i];
+        if (sublayer->close)
+            sublayer->close(sublayer);
+        free(sublayer);
+    }
     VEC_FREE(&model->sublayers);
     for (size_t i = 0; i < model->trunk.weights.count; i++)
         weight_free(model->trunk.weights.items[i]);
@@ -121,6 +129,12 @@ static void prepare_sublayers(Model *model) {
     model->prepared = registry->fillings;
 }
 
+void model_foresee(Model *model, const Batch *batch) {
+    for (size_t i = 0; i < model->sublayers.count; i++)
+        if (model->sublayers.items[i]->foresee)
+            model->sublayers.items[i]->foresee(model->sublayers.items[i], &model->trunk, batch);
+}
+
 void model_run(Model *model, int pick_count) {
     const Trunk *trunk = &model->trunk;
     Backend *backend = trunk->registry->backend;
@@ -133,7 +147,7 @@ void model_run(Model *model, int pick_count) {
     for (int first = 0; first < pick_count; first += slice) {
         const int count = MIN(slice, pick_count - first);
         const HeadOp head = {model->logits->data,
-                             trunk->residual->data,
+                             trunk->input->data,
                              norm_of(trunk, model->final_norm),
                              weight_matrix(model->head),
                              first,

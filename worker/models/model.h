@@ -22,6 +22,9 @@ Model *model_new(const ModelConfig *config, const Shard *shard, const Limits *li
                  Registry *registry, const Survey *survey, bool fakes_kv, Error *err);
 void model_free(Model *model);
 
+// Before begin_step.
+void model_foresee(Model *model, const Batch *batch);
+
 // Issues the operations of one step, between begin_step and end_step.
 void model_run(Model *model, int pick_count);
 
@@ -35,11 +38,11 @@ typedef struct {
     const char *const *roots;  // Trunk.root's spellings, as Synonyms; the last is the usual one
     const char *const *extras; // see Names
     const char *embedding, *final_norm;
-    bool norms_add_one;
+    bool norms_add_one, lacks_final_norm;
 } Recipe;
 
 extern const Recipe deepseek_v3_recipe, llama_recipe, mistral_recipe, mixtral_recipe,
-    nemotron_h_recipe, phi3_recipe, qwen2_recipe, qwen3_recipe, qwen3_next_recipe;
+    nemotron_h_recipe, phi3_recipe, qwen2_recipe, qwen3_recipe, qwen3_next_recipe, qwen4_exp_recipe;
 
 // The usual places in a layer.
 static inline Place attention_place(int layer) {

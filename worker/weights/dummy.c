@@ -3,6 +3,7 @@
 #include <math.h>
 #include <xxhash.h>
 
+#include "worker/weights/keeper.h"
 #include "worker/weights/weight.h"
 
 // Row i of a dummy matrix starts this many values after row i - 1 in one short run of noise, so a
@@ -51,6 +52,20 @@ static bool write_floats(Loader *loader, const Entry *entry, uint64_t seed, Erro
     const Piece piece = {entry->name, 0, bytes, values,
                          .stride = entry->intake ? DUMMY_ROW_STEP * dtype_size(type) : 0};
     const bool ok = loader_write(loader, &piece, err);
+    free(values);
+    return ok;
+}
+
+// A table is too large to be made whole. It repeats a run of noise.
+static bool write_table(Loader *loader, const Entry *entry, uint64_t seed, Error *err) {
+    enum { PERIOD = 131071 }; // a prime, so that rows differ
+    const Entry run = {entry->name, .slice.whole = {1, {PERIOD}}};
+    const Tensor tensor = {entry->name, "bfloat16", true, DTYPE_BF16, entry->slice.whole};
+    const size_t bytes = expect(loader, entry, DTYPE_BF16), step = PERIOD * sizeof(uint16_t);
+    void *values = dummy_values(&run, DTYPE_BF16, seed);
+    bool ok = entry->keeper->check(entry, &tensor, err);
+    for (size_t at = 0; ok && at < bytes; at += step)
+        ok = loader_write(loader, &(Piece){entry->name, at, MIN(step, bytes - at), values}, err);
     free(values);
     return ok;
 }
@@ -119,6 +134,8 @@ bool dummy_load(Loader *loader, uint64_t seed, Error *err) {
     for (Entry *entry = loader->registry->entries; ok && entry; entry = entry->hh.next) {
         if (entry->intake && entry_is_tensor(entry) && !source_takes_floats(entry->intake->source))
             ok = write_packed(loader, entry, seed, err);
+        else if (entry->keeper && entry_is_required(entry))
+            ok = write_table(loader, entry, seed, err);
         else if (entry->kind == CLASS_WEIGHT)
             ok = write_floats(loader, entry, seed, err);
         done += entry->kind == CLASS_WEIGHT ? entry->bytes : 0;

@@ -1,5 +1,6 @@
 #include "worker/weights/entry_io.h"
 
+#include "worker/weights/keeper.h"
 #include "worker/weights/weight.h"
 
 // Cuts a patch down to the given rows and columns, and counts from their start. False if nothing
@@ -127,6 +128,8 @@ static bool store_matrix(Backend *backend, const Weight *weight, const Values *v
 }
 
 bool entry_store(Backend *backend, const Entry *entry, const Values *values, Error *err) {
+    if (entry->keeper)
+        return entry->keeper->store(backend, entry, values, err);
     if (!entry->intake)
         return store_vector(backend, entry, values, err);
     for (int i = 0; i < entry->intake->count; i++)
@@ -136,6 +139,8 @@ bool entry_store(Backend *backend, const Entry *entry, const Values *values, Err
 }
 
 bool entry_hash(XXH128_hash_t *hash, const Registry *registry, const Entry *entry, Error *err) {
+    if (entry->keeper && entry->keeper->hash)
+        return entry->keeper->hash(hash, entry, err);
     Backend *backend = registry->backend;
     const Region *region = &registry->regions[entry->kind];
     const char *data = entry->data;

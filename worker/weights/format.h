@@ -53,12 +53,16 @@ typedef struct {
     char name[64]; // for people
 } Format;
 
+// Where a table of n-grams lies.
+typedef enum { PLACEMENT_DEVICE, PLACEMENT_HOST, PLACEMENT_FILE } Placement;
+
 // All that decides the formats of a model. It borrows.
 typedef struct {
     const Checkpoint *checkpoint; // NULL if its tensors are to be guessed from `declared`
     const QuantConfig *declared;
     const Online *online;
     DType type; // of matrices that stay floats
+    Placement placement;
 } Survey;
 
 bool format_find(Format *format, const Survey *survey, const Module *module, Error *err);

@@ -1,6 +1,6 @@
 #include "worker/weights/loader.h"
 
-#include "worker/weights/entry_io.h"
+#include "worker/weights/keeper.h"
 #include "worker/weights/unpack.h"
 
 struct Arrival {
@@ -51,6 +51,8 @@ static bool is_known_extra(const Loader *loader, const Tensor *tensor) {
 
 static bool check_tensor(const Entry *entry, const Tensor *tensor, Error *err) {
     const Intake *intake = entry->intake;
+    if (entry->keeper)
+        return entry->keeper->check(entry, tensor, err);
     return intake ? source_check(intake->source, &intake->weights[0]->matrix.encoding, tensor, err)
                   : entry_check_vector(entry, tensor, err);
 }
@@ -78,8 +80,7 @@ static int by_text(const void *left, const void *right) {
 static void list_lacking(NameList *lacking, const Loader *loader, const TensorName *names,
                          size_t count) {
     for (const Entry *entry = loader->registry->entries; entry; entry = entry->hh.next) {
-        const bool needed =
-            entry->kind == CLASS_WEIGHT || (entry_is_tensor(entry) && !entry->valid);
+        const bool needed = entry_is_required(entry) || (entry_is_tensor(entry) && !entry->valid);
         if (!needed || bsearch(entry->name, names, count, sizeof *names, by_text))
             continue;
         if (!loader->alias.name || entry != entry_for(loader, loader->alias.name) ||
@@ -204,7 +205,8 @@ static bool begin_tensor(Loader *loader, Arrival *arrival, Error *err) {
     // A valid entry's padding is zero already.
     const bool fresh = !entry->valid;
     loader->touched = true;
-    loader->touched_scales |= entry->kind == CLASS_SCALE && entry->slice.form != VECTOR_SCALES;
+    loader->touched_scales |= entry->kind == CLASS_SCALE && entry->slice.form != VECTOR_SCALES &&
+                              (!entry->keeper || entry->keeper->is_required);
     registry_set_valid(registry, entry, false);
     return !fresh ||
            registry->backend->ops->fill(registry->backend, entry->data, 0, entry->bytes, err);

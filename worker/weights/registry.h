@@ -37,6 +37,7 @@ typedef struct {
 } Slice;
 
 typedef struct Intake Intake;
+typedef struct Keeper Keeper;
 
 typedef struct Entry Entry;
 struct Entry {
@@ -50,9 +51,10 @@ struct Entry {
     bool saved;          // the host's copy of its region has its latest bytes
     Slice slice;         // of a weight or scale
     Intake *intake; // owned; of a matrix's tensor, also of one that fills nothing. See weight.h
+    const Keeper *keeper; // or NULL; see keeper.h
     // If set, this is called after each mapping to make the entry valid.
     bool (*rebuild)(const Entry *entry, Backend *backend, Error *err);
-    const void *context; // for rebuild; borrowed
+    const void *context; // for either; borrowed
     UT_hash_handle hh;
 };
 

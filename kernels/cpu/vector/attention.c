@@ -72,12 +72,29 @@ static void find_sheets(const char **sheets, const Attention *job, const Bundle 
 
 static void find_upcoming(const char **sheets, const Attention *job, const Bundle *bundle,
                           int split) {
-    if (split + 1 < splits_of(bundle).end || bundle->index + 1 == job->bundles) {
+    if (split + 1 < splits_of(bundle).end || bundle->index + 1 >= job->bundles) {
         find_sheets(sheets, job, bundle, split + 1);
         return;
     }
     const Bundle next = find_bundle(job->cpu, bundle->index + 1, job->op->window);
     find_sheets(sheets, job, &next, splits_of(&next).begin);
+}
+
+// Lays a split of the selected keys out as sheets.
+static void gather_sheets(Split *split, const Attention *job, const Bundle *bundle, int start) {
+    const Limits *limits = &job->cpu->limits;
+    const Selection selection = job->op->selection;
+    const int position = job->cpu->work.rows[bundle->row].position, end = split->keys.end;
+    const size_t bytes = sheet_bytes(limits);
+    for (int key = 0; key < end; key += selection.pool) {
+        const int first = selection_position(selection, bundle->row, position, start + key);
+        cpu_copy_in_sheets(limits, bundle->gathered + key / SHEET * bytes, key % SHEET,
+                           (const char *)job->op->cache +
+                               sheet_offset(limits, bundle->table, bundle->kv_head, first),
+                           first % SHEET, MIN(selection.pool, end - key));
+    }
+    for (int i = 0; i < SPLIT_SHEETS; i++)
+        split->sheets[i] = split->upcoming[i] = bundle->gathered + i * bytes;
 }
 
 // Multiplies each query's scores, or weights, by the scales of a quantized cache's rows.
@@ -126,8 +143,12 @@ static void attend_split(char *partials, const Attention *job, const Bundle *bun
         .partial_bytes = partial_bytes(limits),
         .keys = {keys[0].begin, keys[count - 1].end},
     };
-    find_sheets(split.sheets, job, bundle, index);
-    find_upcoming(split.upcoming, job, bundle, index);
+    if (bundle->gathered) {
+        gather_sheets(&split, job, bundle, start);
+    } else {
+        find_sheets(split.sheets, job, bundle, index);
+        find_upcoming(split.upcoming, job, bundle, index);
+    }
     split_score(&split, count);
     if (limits->kv_type != KV_FLOATS)
         apply_scales(&split, SIDE_KEYS, count);
@@ -175,12 +196,16 @@ static void merge(Partial *whole, const Partial *next, const Attention *job) {
 typedef struct {
     Queries queries;
     char *whole, *next; // TILE_ROWS partials each
+    char *gathered;
 } Scratch;
 
 static Scratch scratch_of(const Cpu *cpu, int thread) {
     char *base = cpu_scratch(cpu, thread);
     const size_t bytes = TILE_ROWS * partial_bytes(&cpu->limits);
-    return (Scratch){{(float *)base, (float *)(base + bytes)}, base + 2 * bytes, base + 3 * bytes};
+    return (Scratch){{(float *)base, (float *)(base + bytes)},
+                     base + 2 * bytes,
+                     base + 3 * bytes,
+                     base + 4 * bytes};
 }
 
 static const float *query_of(const Attention *job, const Bundle *bundle, int q) {
@@ -234,41 +259,73 @@ static void write_output(const Attention *job, const Bundle *bundle, int q, cons
     }
 }
 
-static void attend_bundle(const void *context, int index, int thread) {
-    const Attention *job = context;
+static void attend(const Attention *job, const Bundle *bundle, Scratch scratch) {
     const Limits *limits = &job->cpu->limits;
     const size_t bytes = partial_bytes(limits);
-    const Bundle bundle = find_bundle(job->cpu, index, job->op->window);
-    const Scratch scratch = scratch_of(job->cpu, thread);
     if (job->splits == 0)
-        pack_queries(scratch.queries, job, &bundle);
-    for (int q = 0; q < bundle.count; q++)
+        pack_queries(scratch.queries, job, bundle);
+    for (int q = 0; q < bundle->count; q++)
         partial_at(scratch.whole, bytes, q)->total = 0;
 
-    const Range splits = splits_of(&bundle);
+    const Range splits = splits_of(bundle);
     for (int split = splits.begin; split < splits.end; split++) {
         char *next = scratch.next;
         if (job->splits > 0)
-            next = shared_partials(job->cpu, index * job->splits + split - splits.begin);
+            next = shared_partials(job->cpu, bundle->index * job->splits + split - splits.begin);
         else
-            attend_split(next, job, &bundle, scratch.queries, split);
-        for (int q = 0; q < bundle.count; q++)
+            attend_split(next, job, bundle, scratch.queries, split);
+        for (int q = 0; q < bundle->count; q++)
             merge(partial_at(scratch.whole, bytes, q), partial_at(next, bytes, q), job);
     }
-    for (int q = 0; q < bundle.count; q++)
-        write_output(job, &bundle, q, partial_at(scratch.whole, bytes, q));
+    for (int q = 0; q < bundle->count; q++)
+        write_output(job, bundle, q, partial_at(scratch.whole, bytes, q));
+}
+
+static void attend_bundle(const void *context, int index, int thread) {
+    const Attention *job = context;
+    const Bundle bundle = find_bundle(job->cpu, index, job->op->window);
+    attend(job, &bundle, scratch_of(job->cpu, thread));
+}
+
+// Rows that select their keys share none, so a task is one row's queries of one KV head.
+static void attend_selection(const void *context, int index, int thread) {
+    const Attention *job = context;
+    const Heads *heads = &job->cpu->limits.heads;
+    const Row *row = &job->cpu->work.rows[index / heads->kv];
+    const Scratch scratch = scratch_of(job->cpu, thread);
+    Bundle bundle = {.table = cpu_table(job->cpu, row->slot),
+                     .kv_head = index % heads->kv,
+                     .row = index / heads->kv};
+    if (selection_drops(job->op->selection, row->position))
+        bundle.gathered = scratch.gathered;
+    const Range own = heads_of(heads, bundle.kv_head);
+    for (int first = own.begin; first < own.end; first += TILE_ROWS) {
+        bundle.count = MIN(own.end - first, TILE_ROWS);
+        for (int q = 0; q < bundle.count; q++) {
+            bundle.places[q] = ((size_t)bundle.row * heads->query + first + q) * heads->size;
+            bundle.keys[q] = (Range){0, selection_count(job->op->selection, row->position)};
+        }
+        attend(job, &bundle, scratch);
+    }
 }
 
 void cpu_attention(Backend *backend, const AttentionOp *op) {
     const Cpu *cpu = cpu_of(backend);
     int bundles = 0, splits = 0;
+    bool drops = false;
     for (int s = 0; s < cpu->batch->span_count; s++) {
         const Span *span = &cpu->batch->spans[s];
         for (int h = 0; h < cpu->limits.heads.kv; h++)
             bundles += bundles_of(&cpu->limits.heads, h, span);
         cpu->work.span_ends[s] = bundles;
+        drops |= selection_drops(op->selection, span->first_position + span->length - 1);
         splits = MAX(splits, CEIL_DIV(span->first_position + span->length, SPLIT) -
                                  keys_of(span->first_position, op->window).begin / SPLIT);
+    }
+    if (drops) {
+        team_for(cpu->team, cpu->batch->row_count * cpu->limits.heads.kv, attend_selection,
+                 &(Attention){cpu, op});
+        return;
     }
     Attention job = {cpu, op, bundles, .adds_bias = key_bias_of(cpu, op->input) != NULL};
     if (cpu->threads > 1 && splits > 1 && bundles < TASKS_PER_THREAD * cpu->threads &&

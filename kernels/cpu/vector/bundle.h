@@ -16,6 +16,9 @@ typedef struct {
     int kv_head;
     size_t places[TILE_ROWS]; // of each query, in the queries and the output
     Range keys[TILE_ROWS];    // both ends rise from query to query
+    // Under a selection, all its queries are of this row, and `keys` counts among those selected.
+    int row;
+    char *gathered; // room for a split of them; else NULL
 } Bundle;
 
 static inline Range overlap(Range a, Range b) {

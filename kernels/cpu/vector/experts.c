@@ -67,12 +67,10 @@ static void pack_inputs(const void *context, int index, int thread) {
     const int cols = wave->widths[INPUTS];
     for (int r = 0; r < tile.count; r++) {
         const size_t row = wave->uses[tile.first + r].row;
-        const float *x = round->residual + row * cols;
+        const float *x = round->input + row * cols;
         const float scale = round->cpu->work.experts.norm_scales[row];
         for (int col = 0; col < ROUND_UP(cols, BRICK); col += LANES)
-            vec_store(packed_at(&tile, r, col),
-                      vec_load_within(x, col, cols, 0) * scale *
-                          vec_load_within(round->op->norm.weight, col, cols, 0));
+            vec_store(packed_at(&tile, r, col), experts_normed(round->op, x, col, cols, scale));
     }
     if (tile.rounded)
         quantized_round_inputs(&tile, cols);
@@ -255,6 +253,7 @@ void cpu_experts(Backend *backend, const ExpertsOp *op) {
         const int left = rows - round.first;
         round.count = CEIL_DIV(left, CEIL_DIV(left, experts_round_rows(limits)));
         round.residual = op->residual + (size_t)round.first * limits->hidden;
+        round.input = op->input ? op->input + (size_t)round.first * limits->hidden : round.residual;
         router_choose(&round);
         team_for(cpu->team, panels, clear_panel, &round);
         run_experts(&round);

@@ -12,6 +12,9 @@ void ISA_NAME(cpu_install_vector)(Ops *ops) {
     ops->project = cpu_project;
     ops->fold = cpu_fold;
     ops->latent_attention = cpu_latent_attention;
+    ops->streams = cpu_streams;
+    ops->index = cpu_index;
+    ops->ngrams = cpu_ngrams;
     ops->head = cpu_head;
     ops->sample = cpu_sample;
 }

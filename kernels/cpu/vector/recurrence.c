@@ -3,42 +3,15 @@
 // norm.
 #include "kernels/recurrence.h"
 
-#include "kernels/cpu/vector/product.h"
+#include "kernels/cpu/vector/rows.h"
 #include "kernels/cpu/vector/scan.h"
 
-typedef struct {
-    const ProjectInputOp *op;
-    size_t width;
-} Projection;
-
-static void project_tile(const void *context, int panel, const Tile *tile) {
-    const Projection *job = context;
-    const Matrix *part = job->op->parts;
-    float *out = (float *)job->op->output + tile->first * job->width;
-    for (; panel >= panel_count(part->rows); part++) {
-        panel -= panel_count(part->rows);
-        out += part->rows;
-    }
-    _Alignas(Vec) float sums[TILE_ROWS][PANEL];
-    product_prefetch(out, job->width, panel, tile);
-    product_multiply(sums, part, panel, tile, 0, part->cols);
-    for (int r = 0; r < tile->count; r++, out += job->width)
-        for (int i = 0; i < PANEL; i += LANES)
-            vec_store_within(out, panel * PANEL + i, part->rows, vec_load(&sums[r][i]));
-}
-
 void cpu_project_input(Backend *backend, const ProjectInputOp *op) {
-    const Cpu *cpu = cpu_of(backend);
-    Block block = {cpu, op->residual, cpu->batch->row_count, cpu->limits.hidden, &op->norm};
-    Projection job = {op, 0};
-    int panels = 0;
-    for (int i = 0; i < op->count; i++) {
-        job.width += op->parts[i].rows;
-        panels += panel_count(op->parts[i].rows);
-        block.rounds |= product_rounds(cpu, &op->parts[i]);
-    }
-    while (panels > 0 && product_next_block(&block))
-        product_for_tiles(&block, panels, project_tile, &job);
+    size_t width = 0;
+    for (int i = 0; i < op->count; i++)
+        width += op->parts[i].rows;
+    rows_multiply(cpu_of(backend), op->output, width, op->residual, &op->norm, op->parts,
+                  op->count);
 }
 
 // The part of a span that lies in the block.
@@ -102,10 +75,6 @@ static const float *signal_at(const Job *job, const Run *run, int row, int group
         return input_at(job, row, group, signal);
     return run->from ? run->from + history_offset(job->shape, group, run->first_row - row, signal)
                      : NULL;
-}
-
-INLINE Vec vec_sigmoid(Vec x) {
-    return 1 / (1 + vec_exp(-x));
 }
 
 INLINE Vec vec_silu(Vec x) {
@@ -244,11 +213,13 @@ static void scan_run(const void *context, int index, int thread) {
     scan_head(&scan);
 }
 
-static void apply_gate(float *y, const float *gate, int count) {
-    for (int i = 0; i < count; i += LANES)
+static void apply_gate(float *y, const float *gates, int count, bool sigmoid) {
+    for (int i = 0; i < count; i += LANES) {
+        const Vec gate = vec_load_within(gates, i, count, 0);
         vec_store_within(y, i, count,
                          vec_load_within(y, i, count, 0) *
-                             vec_silu(vec_load_within(gate, i, count, 0)));
+                             (sigmoid ? vec_sigmoid(gate) : vec_silu(gate)));
+    }
 }
 
 static void normalize(float *y, const float *weight, int count, float epsilon) {
@@ -269,7 +240,7 @@ static void finish_token(const void *context, int index, int thread) {
     float *y = output_at(job, row, group);
     for (int at = 0; shape->kind == RECURRENCE_DELTA && at < width; at += shape->value_size)
         normalize(y + at, norm->weight, shape->value_size, norm->epsilon);
-    apply_gate(y, input_at(job, row, group, SIGNAL_GATE), width);
+    apply_gate(y, input_at(job, row, group, SIGNAL_GATE), width, shape->sigmoid_gate);
     if (shape->kind == RECURRENCE_MAMBA2)
         normalize(y, norm->weight + (size_t)group * width, width, norm->epsilon);
 }

@@ -91,8 +91,7 @@ static float shared_weight(const ExpertsOp *op, const float *x, int count, float
         return 1;
     Vec sums[SUM_VECS] = {0};
     for (int i = 0; i < count; i += LANES) {
-        const Vec normed = vec_load_within(x, i, count, 0) * norm_scale *
-                           vec_load_within(op->norm.weight, i, count, 0);
+        const Vec normed = experts_normed(op, x, i, count, norm_scale);
         Vec *sum = &sums[i / LANES % SUM_VECS];
         *sum = vec_fma(normed, vec_load_within(op->shared_gate, i, count, 0), *sum);
     }
@@ -127,7 +126,7 @@ static void route_row(const void *context, int index, int thread) {
     const ExpertsWork *work = &cpu->work.experts;
     const size_t row = job->block->first + index;
     const int hidden = cpu->limits.hidden;
-    const float *x = round->residual + row * hidden;
+    const float *x = round->input + row * hidden;
     Choice *choices = work->choices + row * round->choices;
     work->norm_scales[row] = product_norm_scale(x, hidden, op->norm.epsilon);
     choices[round->choices - 1] =
@@ -146,7 +145,7 @@ static void route_row(const void *context, int index, int thread) {
 
 void router_choose(const Round *round) {
     const Cpu *cpu = round->cpu;
-    Block block = {cpu, round->residual, round->count, cpu->limits.hidden, &round->op->norm};
+    Block block = {cpu, round->input, round->count, cpu->limits.hidden, &round->op->norm};
     const Routing job = {round, &block};
     if (round->op->layer < 0) {
         team_for(cpu->team, round->count, route_row, &job);

@@ -14,6 +14,9 @@
 #define cpu_project ISA_NAME(cpu_project)
 #define cpu_fold ISA_NAME(cpu_fold)
 #define cpu_latent_attention ISA_NAME(cpu_latent_attention)
+#define cpu_streams ISA_NAME(cpu_streams)
+#define cpu_index ISA_NAME(cpu_index)
+#define cpu_ngrams ISA_NAME(cpu_ngrams)
 #define cpu_head ISA_NAME(cpu_head)
 #define cpu_sample ISA_NAME(cpu_sample)
 
@@ -27,5 +30,8 @@ void cpu_recur(Backend *backend, const RecurOp *op);
 void cpu_project(Backend *backend, const ProjectOp *op);
 void cpu_fold(Backend *backend, const FoldOp *op);
 void cpu_latent_attention(Backend *backend, const LatentAttentionOp *op);
+void cpu_streams(Backend *backend, const StreamsOp *op);
+void cpu_index(Backend *backend, const IndexOp *op);
+void cpu_ngrams(Backend *backend, const NgramsOp *op);
 void cpu_head(Backend *backend, const HeadOp *op);
 void cpu_sample(Backend *backend, const SampleOp *op);

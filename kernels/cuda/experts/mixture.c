@@ -54,7 +54,7 @@ static bool find_logits(Gpu *gpu, float *logits, const NormInput *input, const M
     const bool skinny =
         gpu->rows <= queue->variant.skinny_rows &&
         (!gpu->options.deterministic || gpu_sums_agree(gpu, router, DTYPE_F32, false));
-    const bool fused = skinny && skinny_normalizes(gpu->rows, router->cols);
+    const bool fused = skinny && input->norm.weight && skinny_normalizes(gpu->rows, router->cols);
     uint16_t *normed = gpu->workspace.normed;
     if (!fused)
         launch_norm(queue, &(NormArgs){router->type, normed, *input, gpu->rows});
@@ -83,7 +83,9 @@ static void route(Gpu *gpu, const ExpertsOp *op, const Routes *routes, float *lo
         .type = limits->type,
         .routes = *routes,
         .rows = gpu->workspace.rows,
-        .input = {.residual = op->residual, .norm = op->norm, .hidden = limits->hidden},
+        .input = {.residual = op->input ? op->input : op->residual,
+                  .norm = op->norm,
+                  .hidden = limits->hidden},
         .normed = gpu->workspace.normed,
         .normalizes = true,
         .shared_gate = op->shared_gate,

@@ -221,7 +221,9 @@ DEVICE float apply_gates(const Recurrence &shape, Eight &y, const Eight &gates) 
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-        const float gated = y.at[i] * silu(gates.at[i]);
+        const float gate = gates.at[i];
+        const float gated =
+            y.at[i] * __fdividef(shape.sigmoid_gate ? 1 : gate, 1 + fast_exp2(-LOG2_E * gate));
         const float counted = shape.kind == RECURRENCE_MAMBA2 ? gated : y.at[i];
         squares = fmaf(counted, counted, squares);
         y.at[i] = gated;
