@@ -58,15 +58,20 @@ static void set_gate(Control *control) {
 
 // Coming and going.
 
-static ControlCommand *enqueue(Control *control, Stage *first, size_t bytes) {
+static ControlCommand *new_command(Control *control, Stage *first, size_t bytes) {
     ControlCommand *self = NEW(ControlCommand);
     *self = (ControlCommand){control, .bytes = bytes, .first = first, .next = first,
                              .reply = ROUSE__CONTROL_REPLY__INIT};
     zmq_msg_init(&self->data);
-    DL_APPEND2(control->queue, self, prev_queued, next_queued);
     control->queued++;
     control->queued_bytes += bytes;
     event_active(control->generator->changed, 0, 0);
+    return self;
+}
+
+static ControlCommand *enqueue(Control *control, Stage *first, size_t bytes) {
+    ControlCommand *self = new_command(control, first, bytes);
+    DL_APPEND2(control->queue, self, prev_queued, next_queued);
     return self;
 }
 
@@ -86,8 +91,7 @@ ControlCommand *control_add_own(Control *control, Stage *first) {
 }
 
 ControlCommand *control_add_urgent(Control *control, Stage *first) {
-    ControlCommand *self = enqueue(control, first, 0);
-    DL_DELETE2(control->queue, self, prev_queued, next_queued);
+    ControlCommand *self = new_command(control, first, 0);
     DL_PREPEND2(control->queue, self, prev_queued, next_queued);
     set_gate(control);
     return self;

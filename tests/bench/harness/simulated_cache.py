@@ -22,7 +22,7 @@ def plain_fp8(rows: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
 
 def plain_int8(rows: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
     """llama.cpp's q8_0, without its rotation."""
-    blocks = rows.unflatten(-1, (-1, 32))
+    blocks = torch.unflatten(rows, -1, (-1, 32))
     step = blocks.abs().amax(-1, keepdim=True) / 127
     return ((blocks / step).round() * step).flatten(-2)
 
@@ -30,7 +30,7 @@ def plain_int8(rows: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
 def modelopt_nvfp4(rows: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
     """ModelOpt's NVFP4_KV_CFG: one scale for a layer, and an E4M3 factor for 16 channels."""
     levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    blocks, scale = rows.unflatten(-1, (-1, 16)), largest / (6 * 448)
+    blocks, scale = torch.unflatten(rows, -1, (-1, 16)), largest / (6 * 448)
     step = to_e4m3(blocks.abs().amax(-1, keepdim=True) / (6 * scale)) * scale
     step = torch.where(step < 1e-5, 1, step)
     nearest = torch.bucketize((blocks / step).abs().contiguous(), (levels[1:] + levels[:-1]) / 2)
