@@ -5,6 +5,9 @@
 
 #define JOB_SECRET_VARIABLE "ROUSE_JOB_SECRET"
 
+// For how long the ranks and their coordinator wait for a host that has vanished.
+enum { JOB_SILENCE_MS = 8000 };
+
 // One half of a CURVE pair, or the SHA-256 of a password.
 typedef struct {
     uint8_t bytes[32];
@@ -14,9 +17,10 @@ typedef VEC(Key) Keys;
 
 // Whom a listener lets in. All zeros lets in anyone.
 typedef struct {
-    int mechanism; // ZMQ_NULL, ZMQ_PLAIN, or ZMQ_CURVE, which also encrypts
-    Key secret;    // the listener's own, under CURVE
-    Keys allowed;  // passwords, or public keys
+    int mechanism;  // ZMQ_NULL, ZMQ_PLAIN, or ZMQ_CURVE, which also encrypts
+    Key secret;     // the listener's own, under CURVE
+    Keys allowed;   // passwords, or public keys
+    int silence_ms; // for which a peer's host may acknowledge nothing; 0 leaves it to the kernel
 } Guard;
 
 // What the connecting end presents.

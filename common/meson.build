@@ -15,6 +15,7 @@ common = declare_dependency(
     'checkpoint/config_streams.c',
     'checkpoint/config_rope.c', 'checkpoint/fields.c', 'checkpoint/mapped_file.c',
     'checkpoint/quantization.c', 'checkpoint/safetensors.c', 'checkpoint/tensor.c',
+    'build_id.c',
     dependencies: common_needs,
   ),
   dependencies: common_needs,

@@ -321,6 +321,7 @@ Router *router_bind(struct event_base *loop, const char *endpoint, const Guard *
     // A connection that breaks ends with the value from before the bind. By default it would wait
     // for ever to send its queue, if the socket is closed at that moment.
     socket_set(router->socket, ZMQ_LINGER, 100);
+    socket_set(router->socket, ZMQ_TCP_MAXRT, guard->silence_ms); // the sweeps see to traffic
     max_frame_bytes += guard->mechanism == ZMQ_CURVE ? CURVE_OVERHEAD : 0;
     zmq_setsockopt(router->socket, ZMQ_MAXMSGSIZE, &(int64_t){(int64_t)max_frame_bytes},
                    sizeof(int64_t));

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include "common/log.h"
-#include "worker/cores.h"
 
 static bool open_gpu(Device *device, const World *world, const Worker__Setup *setup, int gpus,
                      Error *err) {
@@ -43,8 +42,10 @@ bool device_open(Device *device, const World *world, const Worker__Setup *setup,
         log_warning("this host has an NVIDIA GPU, but Rouse runs on the CPU: %s", why.message);
 
     // Threads that the user asked for may be more than the rank's own cores.
-    const int share = cores_claim(world, !device->is_gpu && setup->threads == 0);
-    const int threads = setup->threads ? (int)setup->threads : share;
+    // They are bound before the GPU is opened, so that the driver's threads and buffers follow.
+    const PciAddress address = gpus > 0 ? gpu_address(world->local_rank % gpus) : (PciAddress){""};
+    device->share = cores_claim(world, gpus > 0 ? &address : NULL, setup->threads == 0);
+    const int threads = setup->threads ? (int)setup->threads : device->share.threads;
     omp_set_num_threads(threads);
     return device->is_gpu ? open_gpu(device, world, setup, gpus, err)
                           : open_cpu(device, world, threads, err);

@@ -62,9 +62,9 @@ Link *link_open(const char *endpoint, int connect_seconds, Error *err) {
     socket_set(link->socket, ZMQ_LINGER, 1000);
     socket_set(link->socket, ZMQ_SNDHWM, 0);
     socket_set(link->socket, ZMQ_RCVHWM, 0);
-    // A coordinator whose host vanishes closes nothing. The kernel gives it 8 s, with data under
+    // A coordinator whose host vanishes closes nothing. The kernel gives up on it, with data under
     // way or without. One that is only suspended keeps its ranks, since its kernel still answers.
-    socket_set(link->socket, ZMQ_TCP_MAXRT, 8000);
+    socket_set(link->socket, ZMQ_TCP_MAXRT, JOB_SILENCE_MS);
     socket_set(link->socket, ZMQ_TCP_KEEPALIVE, 1);
     socket_set(link->socket, ZMQ_TCP_KEEPALIVE_IDLE, 2);
     socket_set(link->socket, ZMQ_TCP_KEEPALIVE_INTVL, 1);

@@ -11,6 +11,12 @@ typedef struct Link Link;
 Link *link_open(const char *endpoint, int connect_seconds, Error *err);
 void link_close(Link *link);
 
+// A report for the length of a block: REPORT(READY, ready, &ready).
+#define REPORT(kind, field, value)                                                                 \
+    (&(Worker__Report){PROTOBUF_C_MESSAGE_INIT(&worker__report__descriptor),                       \
+                       WORKER__REPORT__KIND_##kind,                                                \
+                       {.field = (value)}})
+
 // Never blocks.
 void link_send(Link *link, const Worker__Report *report);
 

@@ -7,9 +7,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/build_id.h"
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/wire.h"
+#include "worker/checkup.h"
 #include "worker/inspect.h"
 #include "worker/link.h"
 #include "worker/runner.h"
@@ -34,11 +36,6 @@ typedef struct {
     double reported; // when progress was last sent
 } Worker;
 
-#define REPORT(kind, field, value)                                                                 \
-    (&(Worker__Report){PROTOBUF_C_MESSAGE_INIT(&worker__report__descriptor),                       \
-                       WORKER__REPORT__KIND_##kind,                                                \
-                       {.field = (value)}})
-
 static void say_hello(Worker *worker) {
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof host - 1);
@@ -47,6 +44,8 @@ static void say_hello(Worker *worker) {
     hello.rank = worker->world.rank;
     hello.ranks = worker->world.ranks;
     hello.host = host;
+    BuildId build = build_id_of("/proc/self/exe");
+    hello.build = build.text;
     hello.pid = getpid();
     link_send(worker->link, REPORT(HELLO, hello, &hello));
 }
@@ -66,6 +65,12 @@ static bool obey(Worker *worker, const Worker__Order *order, Error *err) {
     if (order->kind_case == WORKER__ORDER__KIND_STEP && worker->phase == AWAITS_STEP)
         return runner_launch(worker->runner, order->step, err);
 
+    if (order->kind_case == WORKER__ORDER__KIND_SETUP && order->setup->checkup) {
+        if (!checkup_run(&worker->world, order->setup, worker->link, err))
+            return false;
+        worker->phase = TOLD_TO_EXIT;
+        return true;
+    }
     if (order->kind_case == WORKER__ORDER__KIND_SETUP && worker->phase == AWAITS_SETUP) {
         Worker__Loaded loaded;
         if (!runner_load(worker->runner, &loaded, &worker->world, order->setup,

@@ -4,7 +4,7 @@ worker_needs = [common, proto, mpi, hwloc, pcre2, xxhash, openmp, threads]
 worker_core = declare_dependency(
   link_with: static_library('worker',
     'blueprint.c', 'budget.c', 'chores.c', 'cores.c', 'device.c', 'inspect.c', 'link.c', 'runner.c', 'slots.c',
-    'collective/mpi.c', 'collective/world.c',
+    'checkup.c', 'collective/agreement.c', 'collective/mpi.c', 'collective/world.c',
     'layers/taps.c',
     'layers/index.c', 'layers/ngrams.c', 'layers/streams.c', 'models/qwen4_exp.c',
     'weights/table.c', 'weights/table_file.c',
@@ -32,6 +32,7 @@ endif
 
 executable('rouse-worker', worker_sources,
   dependencies: [worker_core, cpu_kernels, cuda_kernels, nccl],
+  link_args: '-Wl,--build-id',
   install: true,
   install_rpath: cuda_rpath,
 )

@@ -8,6 +8,7 @@
 #include "common/log.h"
 #include "worker/blueprint.h"
 #include "worker/chores.h"
+#include "worker/collective/agreement.h"
 #include "worker/layers/kv_cache.h"
 #include "worker/slots.h"
 #include "worker/weights/dummy.h"
@@ -71,6 +72,7 @@ bool runner_load(Runner *runner, Worker__Loaded *loaded, const World *world,
     if (!device_open(device, world, setup, err) || !budget_open(&budget, device, err) ||
         !blueprint_draw(&runner->plan, device, &budget, setup,
                         setup->dummy_weights ? WEIGHTS_MADE_UP : WEIGHTS_ON_DISK, err) ||
+        !agreement_check_config(world, setup->model_dir, &runner->plan.config, err) ||
         (!setup->restarts &&
          !budget_plan_cache(&budget, device, setup, &runner->plan.limits, registry, err)))
         return false;

@@ -2,6 +2,7 @@
 
 #include "common/log.h"
 #include "common/number.h"
+#include "daemon/group/roll.h"
 
 bool recovery_begin(Service *service, Error *cause) {
     const Lifecycle *lifecycle = service->generator.lifecycle;
@@ -51,8 +52,9 @@ bool recovery_launch(Service *service, Error *err) {
 bool recovery_check_sizes(const Service *service, Error *err) {
     const Worker__Loaded *first = group_loaded(service->group, 0);
     for (int rank = 1; rank < service->options->group.ranks; rank++)
-        if (!group_check_fingerprint(rank, group_loaded(service->group, rank)->fingerprint,
-                                     first->fingerprint, err))
+        if (!roll_check_fingerprint(service->group, rank,
+                                    group_loaded(service->group, rank)->fingerprint,
+                                    first->fingerprint, err))
             return false;
     return ((int)first->max_rows == service->sizes.max_rows &&
             (int)first->max_slots >= service->sizes.max_slots) ||

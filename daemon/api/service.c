@@ -5,6 +5,7 @@
 #include "common/log.h"
 #include "daemon/api/recovery.h"
 #include "daemon/api/setup.h"
+#include "daemon/group/roll.h"
 
 static void stop_now(Service *service, const char *reason) {
     Error cause;
@@ -269,8 +270,9 @@ static bool choose_sizes(Service *service, Error *err) {
     const ServeOptions *options = service->options;
     const Worker__Loaded *first = group_loaded(service->group, 0);
     for (int rank = 1; rank < options->group.ranks; rank++)
-        if (!group_check_fingerprint(rank, group_loaded(service->group, rank)->fingerprint,
-                                     first->fingerprint, err))
+        if (!roll_check_fingerprint(service->group, rank,
+                                    group_loaded(service->group, rank)->fingerprint,
+                                    first->fingerprint, err))
             return false;
     if (options->return_experts && first->expert_layers == 0)
         return FAIL(

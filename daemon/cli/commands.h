@@ -3,6 +3,7 @@
 
 int command_serve(int argc, char **argv);
 int command_inspect(int argc, char **argv);
+int command_doctor(int argc, char **argv);
 int command_calibrate(int argc, char **argv);
 int command_compare(int argc, char **argv);
 int command_generate(int argc, char **argv);

@@ -12,6 +12,7 @@ static const struct {
 } commands[] = {
     {"serve", "start a server for a model", command_serve},
     {"inspect", "show what serving a model would take, without loading it", command_inspect},
+    {"doctor", "check the GPUs, MPI and an all-reduce, and say what to mend", command_doctor},
     {"compare", "measure what quantization costs a model", command_compare},
     {"calibrate", "write a model with scales that fit some samples", command_calibrate},
     {"generate", "stream a completion from a server", command_generate},

@@ -1,6 +1,7 @@
 // rouse serve: puts the server together, and runs its loop.
 #include <errno.h>
 #include <jansson.h>
+#include <limits.h>
 #include <signal.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -38,14 +39,24 @@ static void make_room_for_clients(HttpOptions *http) {
     }
 }
 
+// An address that stands for every interface leads another host nowhere, so this one's name does.
+static json_t *published(const char *endpoint) {
+    const char *start = strstr(endpoint, "://0.0.0.0:") ?: strstr(endpoint, "://[::]:");
+    char host[HOST_NAME_MAX + 1] = "";
+    if (!start || gethostname(host, sizeof host - 1) != 0)
+        return json_string(endpoint);
+    return json_sprintf("%.*s://%s%s", (int)(start - endpoint), endpoint, host,
+                        strrchr(endpoint, ':'));
+}
+
 // The file appears whole, so a script can wait for it and then read it. Without `publish`, this
 // only finds out whether it could.
 static bool write_ready_file(const Server *server, bool publish, Error *err) {
     const char *path = server->flags.ready_file;
     if (!path)
         return true;
-    json_t *content = json_pack("{ss ss si}", "rpc", rpc_endpoint(server->rpc), "http",
-                                http_url(server->http), "pid", (int)getpid());
+    json_t *content = json_pack("{so so si}", "rpc", published(rpc_endpoint(server->rpc)), "http",
+                                published(http_url(server->http)), "pid", (int)getpid());
     char *draft = xprintf("%s.%d", path, (int)getpid());
     const bool ok =
         (json_dump_file(content, draft, 0) == 0 && (!publish || rename(draft, path) == 0)) ||

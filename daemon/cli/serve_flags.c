@@ -151,7 +151,7 @@ static void read_flags(ServeFlags *server, const Command *own, bool serves, int 
         {"hostfile", FLAG_STRING, &options->group.hostfile, "FILE",
          "the hosts for mpirun, such as \"node1 slots=8\" (this one, or a Slurm job's)"},
         {"worker-endpoint", FLAG_STRING, &options->group.endpoint, "ENDPOINT",
-         "where ranks connect (a free port, on loopback unless some are on other hosts)"},
+         "where ranks connect (a socket of this host, or a free port if some are on others)"},
         {"rank-timeout", FLAG_NUMBER, &options->group.timeout, "SECONDS",
          "for how long the ranks may leave an order unanswered (300)", 0.1, 1e7},
         {"start-timeout", FLAG_NUMBER, &options->group.start_timeout, "SECONDS",

@@ -12,6 +12,7 @@
 #include "common/number.h"
 #include "common/progress.h"
 #include "common/router.h"
+#include "daemon/group/roll.h"
 
 // A group runs steps, or else does one chore.
 typedef enum { JOINING, LOADING, ALLOCATING, RUNNING, AT_CHORE, FAILED, STOPPING, STOPPED } Phase;
@@ -37,6 +38,7 @@ struct Group {
     Router *router; // NULL from when the group is abandoned until it is launched again
     char *endpoint; // owned; the router's last
     Placement placement;
+    BuildId build; // that every rank must have, also after a restart
     Phase phase;
     Rank *ranks;
     Child child; // pid 0 when there is none
@@ -188,15 +190,9 @@ static void load_if_all_here(Group *group) {
     restart_silence(group);
 }
 
-static bool may_join(const Group *group, const Worker__Hello *hello, Error *err) {
-    const uint32_t ranks = group->options.ranks;
-    if (strcmp(hello->version, ROUSE_VERSION) != 0)
-        return FAIL(err, CODE_FAILED_PRECONDITION,
-                    "it is version %.20s, and the coordinator " ROUSE_VERSION, hello->version);
-    if (hello->ranks != ranks || hello->rank >= ranks)
-        return FAIL(err, CODE_FAILED_PRECONDITION,
-                    "its MPI job has %u ranks, but --tensor-parallel-size is %u", hello->ranks,
-                    ranks);
+static bool may_join(Group *group, const Worker__Hello *hello, Error *err) {
+    if (!roll_check_hello(hello, group->options.ranks, &group->build, err))
+        return false;
     if (group->ranks[hello->rank].has_joined)
         return FAIL(err, CODE_ALREADY_EXISTS, "the group has a rank %u already", hello->rank);
     return true;
@@ -279,7 +275,8 @@ static bool on_report(Group *group, Rank *rank, Worker__Report **owned, Error *e
         rank->loaded = report;
         *owned = NULL;
         if (!first_debtor(group)) {
-            progress_finish(&group->progress);
+            if (!group->setup->checkup)
+                progress_finish(&group->progress);
             group->events.loaded(group->events.context);
         }
     } else if (kind == WORKER__REPORT__KIND_READY && group->phase == ALLOCATING) {
@@ -400,6 +397,7 @@ static bool listen_for_ranks(Group *group, Error *err) {
     Guard guard;
     if (!job_guard(&guard, endpoint, err))
         return false;
+    guard.silence_ms = JOB_SILENCE_MS;
     group->router = router_bind(group->loop, endpoint, &guard, GIB,
                                 (RouterEvents){on_message, on_gone, group}, err);
     VEC_FREE(&guard.allowed);
@@ -432,6 +430,7 @@ Group *group_new(struct event_base *loop, const GroupOptions *options, GroupEven
     *group = (Group){*options, events, loop, .ranks = NEW_ARRAY(Rank, options->ranks)};
     for (int i = 0; i < options->ranks; i++)
         group->ranks[i].index = i;
+    group->build = roll_own_build();
     group->silence = evtimer_new(loop, on_silence, group);
     group->escalate = evtimer_new(loop, on_escalate, group);
     group->child_exit = evsignal_new(loop, SIGCHLD, on_child_exit, group);
@@ -522,14 +521,6 @@ void group_chore(Group *group, const Worker__Order *order, zmq_msg_t *data) {
 
 const Worker__Done *group_done(const Group *group, int rank) {
     return group->ranks[rank].done->done;
-}
-
-bool group_check_fingerprint(int rank, uint64_t its_own, uint64_t first, Error *err) {
-    return its_own == first ||
-           FAIL(err, CODE_FAILED_PRECONDITION,
-                "ranks 0 and %d see different weights in the folder; it was replaced while they "
-                "read it, or their hosts have different copies",
-                rank);
 }
 
 void group_stop(Group *group) {

@@ -57,9 +57,6 @@ void group_chore(Group *group, const Worker__Order *order, zmq_msg_t *data);
 // A rank's answer to the last chore, valid until the next.
 const Worker__Done *group_done(const Group *group, int rank);
 
-// Fails unless a rank has read the same checkpoint as rank 0.
-bool group_check_fingerprint(int rank, uint64_t its_own, uint64_t first, Error *err);
-
 // Dismisses the ranks, and kills them if they do not go. It may be called at any time, and again.
 void group_stop(Group *group);
 

@@ -51,8 +51,9 @@ static void prefer(Words *words, const char *setting, const char *value) {
 }
 
 // A job on one host needs no ssh, no network and none of Slurm's other nodes, and should listen on
-// loopback alone.
+// loopback alone. The coordinator reports its faults, where only mpirun would know another host's.
 static void keep_mpi_local(Words *words) {
+    ADD_WORDS(words, "--quiet");
     if (OPEN_MPI_MAJOR < 5) // the later launcher has no such component, and needs none
         prefer(words, "plm", "isolated");
     if (getenv("SLURM_JOB_ID"))
@@ -113,8 +114,8 @@ static void spread_mpi(Words *words, const Placement *placement, int hostfile) {
 }
 
 static void add_mpirun(Words *words, const Placement *placement, int hostfile) {
-    // The ranks share out the cores themselves, and the coordinator reports their faults.
-    ADD_WORDS(words, "mpirun", "--oversubscribe", "--bind-to", "none", "--quiet", "-n");
+    // The ranks share out the cores themselves.
+    ADD_WORDS(words, "mpirun", "--oversubscribe", "--bind-to", "none", "-n");
     VEC_PUSH(words, xprintf("%d", placement->ranks));
     if (geteuid() == 0)
         ADD_WORDS(words, "--allow-run-as-root");

@@ -133,7 +133,9 @@ static bool choose_endpoint(Placement *self, const char *given, Error *err) {
             "cannot tell at which address other hosts reach this one: %sits own name "
             "stands for no address beyond loopback; give --worker-endpoint tcp://ADDRESS:0",
             self->hosts.count ? "none of theirs resolves to one that it has a route to, and " : "");
-    self->endpoint = given ? xstrdup(given) : xprintf("tcp://%s:*", self->address);
+    // Inside a host nobody can listen in, so weights need not be encrypted on their way.
+    self->endpoint = given || !self->is_remote ? xstrdup(given ? given : "ipc://@*")
+                                               : xprintf("tcp://%s:*", self->address);
     return true;
 }
 

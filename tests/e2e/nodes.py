@@ -87,7 +87,8 @@ class Nodes:
     def add_node(self, name):
         self.hold(name)
         pid, hosts = self.holders[name].pid, self.folder / f"{name}.hosts"
-        (self.folder / f"{name}.pid").write_text(str(pid))
+        for host in (name, ADDRESSES[name]):
+            (self.folder / f"{host}.pid").write_text(str(pid))
         self.disk_of(name).mkdir()
         # As on Debian, a node's own name stands for a loopback address.
         known = {"localhost": "127.0.0.1", **ADDRESSES, name: "127.0.1.1"}

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,7 +11,7 @@ import time
 
 import psutil
 import pytest
-from server import PATIENCE, WORKER, Server, is_alive, refusal, wait_until
+from server import PATIENCE, ROOT, ROUSE, WORKER, Server, is_alive, refusal, wait_until
 from wire import Client, pb
 
 LONG_CONTEXT = ["--hf-overrides", '{"max_position_embeddings": 262144}']
@@ -89,11 +90,14 @@ def test_a_stop_lets_a_slow_reader_have_all_of_its_replies(tiny):
         assert server.wait() == 0
 
 
+@pytest.mark.parametrize("frozen", [False, True], ids=["busy", "frozen"])
 @pytest.mark.parametrize(("ranks", "victim"), [(1, "rouse"), (2, "rouse"), (2, "mpirun")])
-def test_a_killed_parent_leaves_no_rank(tiny, ranks, victim):
+def test_a_killed_parent_leaves_no_rank(tiny, ranks, victim, frozen):
     with Server(tiny, "-tp", ranks, *LONG_CONTEXT) as server, Client(server) as client:
         family = descendants(server)
         start_endless(client)
+        if frozen:
+            os.kill(server.rank_pids()[-1], signal.SIGSTOP)
         os.kill(server.process.pid if victim == "rouse" else family[0], signal.SIGKILL)
         assert server.wait(10) != 0
         check_all_gone(family)
@@ -101,7 +105,8 @@ def test_a_killed_parent_leaves_no_rank(tiny, ranks, victim):
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, "Shutdown"])
 def test_a_stop_lets_open_requests_finish(tiny, how):
-    with Server(tiny, "-tp=2", *LONG_CONTEXT) as server, Client(server) as client:
+    flags = ["-tp=2", f"--shutdown-timeout={PATIENCE}", *LONG_CONTEXT]
+    with Server(tiny, *flags) as server, Client(server) as client:
         family = descendants(server)
         endless, call = start_endless(client), client.submit([6], max_tokens=500, ignore_eos=True)
         client.await_reply(call)
@@ -128,6 +133,24 @@ def test_a_stop_that_does_not_wait(tiny, words):
         assert not any(map(is_alive, family))
         client.finish(call, pb.UNAVAILABLE)
         assert server.wait() == 0
+
+
+def test_a_stop_does_not_wait_for_a_frozen_rank(tiny):
+    with Server(tiny, "-tp=2", "--shutdown-timeout=0.2") as server:
+        family = descendants(server)
+        os.kill(server.rank_pids()[1], signal.SIGSTOP)
+        server.process.terminate()
+        check_all_gone([server.process.pid, *family])
+        assert server.wait() == 0
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+def test_systemd_accepts_the_unit(tmp_path):
+    unit = tmp_path / "rouse.service"
+    shipped = (ROOT / "deploy/rouse.service").read_text()
+    unit.write_text(shipped.replace("/usr/local/bin/rouse", str(ROUSE)))
+    done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert done.returncode == 0 and "rouse.service" not in done.stderr, done.stderr
 
 
 def test_eight_servers_start_together(tiny):
@@ -189,7 +212,7 @@ def test_ranks_that_the_user_starts(tiny, ranks, launch):
 def test_a_job_of_the_wrong_size(tiny):
     with users_own_job(tiny, 3, [*MPIRUN, "-n", "2"]) as (server, job):
         assert server.wait() == 1 and job.wait(PATIENCE) != 0
-        assert "has 2 ranks, but --tensor-parallel-size is 3" in server.log
+        assert f"on {socket.gethostname()}): its MPI job has 2 ranks, but --tensor" in server.log
 
 
 @pytest.mark.skipif(psutil.cpu_count(logical=False) < 2, reason="needs two cores")

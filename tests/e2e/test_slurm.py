@@ -1,103 +1,177 @@
-"""The same worker under srun, and under mpirun in a batch job, on a Slurm of the test's own."""
+"""The shipped batch scripts, with srun and with mpirun, on a Slurm of the test's own."""
 
-import getpass
+import json
 import os
-import shutil
-import socket
-import subprocess
-import tempfile
-from pathlib import Path
+import signal
+import sys
 
+import psutil
 import pytest
-from server import PATIENCE, Server, is_alive, wait_until
-from wire import Client
+from nodes import why_not
+from server import PATIENCE, ROUSE, Server, is_alive, wait_until
+from slurm import Job, Slurm
 
-SEARCH = os.environ["PATH"] + ":/usr/sbin"
-pytestmark = pytest.mark.skipif(
-    os.geteuid() != 0 or not shutil.which("slurmd", path=SEARCH),
-    reason="a private Slurm needs root, and slurmctld, slurmd, slurm-client and munge",
-)
-
-
-def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [taken.getsockname()[1] for taken in sockets]
-    for taken in sockets:
-        taken.close()
-    return ports
-
-
-def configuration(folder):
-    host = socket.gethostname().split(".")[0]
-    controller_port, node_port = free_ports(2)
-    return f"""
-        ClusterName=rouse
-        SlurmUser={getpass.getuser()}
-        SlurmctldHost={host}(127.0.0.1)
-        SlurmctldPort={controller_port}
-        SlurmdPort={node_port}
-        CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-        AuthInfo=socket={folder}/munge.sock
-        StateSaveLocation={folder}
-        SlurmdSpoolDir={folder}/spool
-        SlurmctldPidFile={folder}/slurmctld.pid
-        SlurmdPidFile={folder}/slurmd.pid
-        ProctrackType=proctrack/linuxproc
-        TaskPlugin=task/none
-        SelectType=select/cons_tres
-        SlurmdParameters=config_overrides
-        NodeName={host} NodeAddr=127.0.0.1 CPUs=4
-        PartitionName=main Nodes=ALL Default=YES State=UP
-    """
+GENERATE = ["generate", "--prompt-ids=5,6", "--seed=1", "--max-tokens=40", "--ignore-eos"]
+LAUNCHERS = ["srun", "mpirun"]
+ASK_FOR_MODELS = """
+import json, sys, urllib.request
+url, key = json.load(open(sys.argv[1]))["http"], open(sys.argv[2]).read().strip()
+request = urllib.request.Request(url + "/v1/models", headers={"Authorization": "Bearer " + key})
+print(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).read().decode())
+"""
 
 
 @pytest.fixture(scope="module")
 def slurm():
-    """The environment in which Slurm's commands reach that cluster."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        folder.chmod(0o755)
-        (folder / "spool").mkdir()
-        (folder / "slurm.conf").write_text(configuration(folder))
-        env = {**os.environ, "PATH": SEARCH, "SLURM_CONF": f"{folder}/slurm.conf"}
-        subprocess.run(["mungekey", "-c", "-k", folder / "munge.key"], env=env, check=True)
-        files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
-        daemons = []
+    with Slurm() as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def two(slurm):
+    if not slurm.nodes:
+        pytest.skip(why_not())
+    return slurm
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    with Server(tiny, "--threads=1") as server:
+        return server.cli(*GENERATE)
+
+
+def ranks_of(server, field):
+    return [rank[field] for rank in server.status()["ranks"]]
+
+
+def check_all_gone(pids):
+    wait_until(lambda: not any(map(is_alive, pids)), 10)
+
+
+def check_the_warning_drains(job, expected):
+    """The request is open for certain, because a rank is held until the signal has come."""
+    pids = ranks_of(job, "pid")
+    os.kill(pids[-1], signal.SIGSTOP)
+    client = job.start(*GENERATE)
+    wait_until(lambda: job.status().get("running"))
+    job.slurm.run("scancel", "--batch", "--signal=USR1", job.id)
+    wait_until(lambda: "stopping once 1 open" in job.log)
+    os.kill(pids[-1], signal.SIGCONT)
+    assert client.communicate(timeout=PATIENCE)[0] == expected
+    assert job.exit_code() == "0:0"
+    assert not job.ready_file.exists() and not any(map(is_alive, pids))
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_the_script_for_one_node(slurm, tiny, expected, launcher):
+    options = ["--gpus-per-node=2", f"--nodelist={slurm.first}"]
+    with Job(slurm, options, "one-node.sbatch", tiny, "--launcher", launcher) as job:
+        parents = [psutil.Process(pid).parent().name() for pid in ranks_of(job, "pid")]
+        assert parents == ["slurmstepd" if launcher == "srun" else "mpirun"] * 2
+        assert job.key_file.stat().st_mode & 0o077 == 0
+        check_the_warning_drains(job, expected)
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_the_script_for_several_nodes(two, tiny, expected, launcher):
+    options = ["--gpus-per-node=2"]
+    with Job(two, options, "several-nodes.sbatch", tiny, "--launcher", launcher) as job:
+        assert ranks_of(job, "host") == ["node-a", "node-a", "node-b", "node-b"]
+        step = ["srun", f"--jobid={job.id}", "--overlap", "-N1", "-n1", "--nodelist=node-b"]
+        answer = two.run(*step, sys.executable, "-c", ASK_FOR_MODELS, job.ready_file, job.key_file)
+        assert json.loads(answer)["data"][0]["id"] == str(tiny)
+
+        old = ranks_of(job, "pid")
+        os.kill(old[0], signal.SIGSTOP)
+        os.kill(old[3], signal.SIGKILL)
+        wait_until(lambda: "the ranks are back" in job.log)
+        assert not any(map(is_alive, old)) and "(2 of" not in job.log
+        check_the_warning_drains(job, expected)
+
+
+def serve(slurm, before, model, *flags):
+    flags = [*slurm.nodes.flags(), *flags]
+    return Server(model, *flags, env=slurm.env, before=[*slurm.on(), *before])
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("victim", ["coordinator", "launcher"])
+def test_a_kill_leaves_not_even_a_frozen_rank(two, tiny, launcher, victim):
+    """The allocation outlives the server, so it is not the job's end that clears them away."""
+    before = ["salloc", "-N2", "sh", "-c", '"$@"; exec sleep 600', "sh"]
+    with serve(two, before, tiny, "-tp=2", "--launcher", launcher) as server:
+        assert ranks_of(server, "host") == ["node-a", "node-b"]
+        coordinator, pids = psutil.Process(server.status()["pid"]), ranks_of(server, "pid")
+        family = [coordinator, *coordinator.children(recursive=True)]
+        family += [psutil.Process(pid).parent() for pid in pids]
+        os.kill(pids[1], signal.SIGSTOP)
+        family[victim == "launcher"].kill()
         try:
-            daemons.append(
-                subprocess.Popen(
-                    ["munged", "-F", "-f", f"--socket={folder}/munge.sock", *files], env=env
-                )
-            )
-            wait_until((folder / "munge.sock").exists)
-            daemons += [subprocess.Popen([name, "-D"], env=env) for name in ("slurmctld", "slurmd")]
-            state = ["sinfo", "-h", "-o%t"]
-            wait_until(
-                lambda: subprocess.run(state, env=env, capture_output=True).stdout == b"idle\n"
-            )
-            yield env
+            check_all_gone(pids + [process.pid for process in family])
         finally:
-            for daemon in reversed(daemons):
-                daemon.terminate()
-                daemon.wait(PATIENCE)
+            for sleeper in psutil.Process(server.process.pid).children():
+                sleeper.kill()
+            server.wait()
+    two.await_idle()
 
 
-@pytest.mark.parametrize(
-    ("before", "launcher", "parent"),
-    [([], "srun", "slurmstepd"), (["salloc", "-n2"], "auto", "mpirun")],
-    ids=["srun", "mpirun in an allocation"],
-)
-def test_ranks_under_slurm(slurm, tiny, before, launcher, parent):
-    settings = {"max_tokens": 8, "seed": 1, "logprobs": 1}
-    with Server(tiny) as server, Client(server) as client:
-        expected = client.generate([5, 6], **settings).bits
+def test_under_srun_a_lost_node_is_noticed_and_used_again(two, tiny, expected):
+    """srun would not tell, and the ranks' timeout is minutes away."""
+    with Job(two, ["--gpus-per-node=1"], "several-nodes.sbatch", tiny, "--launcher=srun") as job:
+        old = ranks_of(job, "pid")
+        two.nodes.cut()
+        try:
+            wait_until(lambda: "on node-b): it has died, or its connection broke" in job.log, 15)
+            check_all_gone(old)
+        finally:
+            two.nodes.mend()
+        assert job.cli(*GENERATE) == expected
 
-    flags = ["-tp=2", "--launcher", launcher, "--worker-endpoint=tcp://127.0.0.1:0"]
-    with Server(tiny, *flags, env=slurm, before=before) as server, Client(server) as client:
-        assert client.generate([5, 6], **settings).bits == expected
-        pids = server.rank_pids()
-        parent_pid = Path(f"/proc/{pids[0]}/stat").read_text().split()[3]
-        assert Path(f"/proc/{parent_pid}/comm").read_text().strip() == parent
+
+def test_a_cancelled_job_leaves_nothing(two, tiny):
+    """As at its time limit, all of its processes get SIGTERM at once."""
+    with Job(two, ["--gpus-per-node=1"], "several-nodes.sbatch", tiny, "--launcher=srun") as job:
+        pids = [job.ready["pid"], *ranks_of(job, "pid")]
+        two.run("scancel", job.id)
+        check_all_gone(pids)
+        assert not job.ready_file.exists()
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_server_in_a_step_keeps_to_that_steps_node(two, tiny, expected, launcher):
+    before = ["salloc", "-N2", "srun", "-N1", "-n1", "--nodelist=node-b"]
+    with serve(two, before, tiny, "-tp=2", "--launcher", launcher) as server:
+        assert ranks_of(server, "host") == ["node-b", "node-b"]
+        assert server.cli(*GENERATE) == expected
         server.cli("stop")
         assert server.wait() == 0
-    assert not any(map(is_alive, pids))
+
+
+@pytest.mark.parametrize("launcher", ["srun", "auto"])
+def test_a_server_on_a_login_node(two, tiny, expected, launcher):
+    with serve(two, ["salloc", "--nodelist=node-b"], tiny, "--launcher", launcher) as server:
+        assert ranks_of(server, "host") == ["node-b"]
+        assert server.cli(*GENERATE) == expected
+        server.cli("stop")
+        assert server.wait() == 0
+
+
+def test_srun_outside_an_allocation_makes_one(two, tiny, expected):
+    flags = ["-tp=2", "--launcher=srun"]
+    lost = serve(two, [], tiny, *flags)  # the node's name stands for 127.0.1.1
+    assert lost.wait() == 1 and "give --worker-endpoint" in lost.log
+    with serve(two, [], tiny, *flags, "--worker-endpoint=tcp://192.0.2.1:0") as server:
+        assert server.cli(*GENERATE) == expected
+    two.await_idle()
+
+
+def test_ranks_that_fit_one_node_stay_on_it(two, tiny):
+    with Job(two, ["--gpus-per-node=2"], "several-nodes.sbatch", tiny, "-tp=2") as job:
+        assert ranks_of(job, "host") == ["node-a", "node-a"]
+
+
+def test_the_doctor_in_an_allocation(two):
+    doctor = ["salloc", "-N2", ROUSE, "doctor", "-tp=2", "--device=cpu", "--launcher=srun"]
+    assert "MPI sums rightly over 2 ranks" in two.run(*doctor)
+    report = two.run("env", "SLURM_MPI_TYPE=none", *doctor, check=False)
+    assert "FAULT" in report and "pmix" in report

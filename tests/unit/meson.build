@@ -7,6 +7,8 @@ unit = declare_dependency(
 foreach topic, needs : {
   'capacity': [],
   'config': [],
+  'cores': [worker_core, cpu_kernels],
+  'hostfile': [group],
   'json': [],
   'json_out': [api],
   'messages': [],

@@ -5,6 +5,21 @@
 #include <stdio.h>
 
 #include "common/alloc.h"
+#include "worker/collective/gpus.h"
+
+PciAddress gpu_address(int gpu) {
+    PciAddress address = {""};
+    return cudaDeviceGetPCIBusId(address.text, sizeof address.text, gpu) == cudaSuccess
+               ? address
+               : (PciAddress){""};
+}
+
+bool gpu_versions(GpuVersions *versions) {
+    *versions = (GpuVersions){.cuda = CUDART_VERSION, .nccl_of_build = NCCL_VERSION_CODE};
+    cudaDriverGetVersion(&versions->driver);
+    ncclGetVersion(&versions->nccl);
+    return true;
+}
 
 typedef struct {
     Channel base;
@@ -56,23 +71,22 @@ static void close_channel(Channel *base) {
 
 // Counting devices would not tell: under Slurm each rank may see only its own, as device 0.
 static bool has_own_gpu(const World *world, Error *err) {
-    enum { ID_BYTES = 32 };
-    char own[ID_BYTES] = "";
     int device = 0;
-    if (cudaGetDevice(&device) != cudaSuccess ||
-        cudaDeviceGetPCIBusId(own, sizeof own, device) != cudaSuccess)
+    const PciAddress own =
+        cudaGetDevice(&device) == cudaSuccess ? gpu_address(device) : (PciAddress){""};
+    if (!*own.text)
         return FAIL(err, CODE_INTERNAL, "cannot read the PCI address of GPU %d", device);
-    char *all = xcalloc(world->local_ranks, ID_BYTES);
-    MPI_Allgather(own, ID_BYTES, MPI_CHAR, all, ID_BYTES, MPI_CHAR, world->local);
+    PciAddress *all = NEW_ARRAY(PciAddress, world->local_ranks);
+    MPI_Allgather(&own, sizeof own, MPI_BYTE, all, sizeof own, MPI_BYTE, world->local);
     int sharing = 0;
     for (size_t i = 0; i < (size_t)world->local_ranks; i++)
-        sharing += strcmp(own, all + i * ID_BYTES) == 0;
+        sharing += strcmp(own.text, all[i].text) == 0;
     free(all);
     return sharing == 1 ||
            FAIL(err, CODE_FAILED_PRECONDITION,
                 "the %d ranks of this host need a GPU each, but %d of them have GPU %s; lower -tp, "
-                "widen CUDA_VISIBLE_DEVICES, or pass --device cpu",
-                world->local_ranks, sharing, own);
+                "add hosts, widen CUDA_VISIBLE_DEVICES, or pass --device cpu",
+                world->local_ranks, sharing, own.text);
 }
 
 // NCCL connects peers at first use, separately for each algorithm, and small and large messages
@@ -104,6 +118,15 @@ Channel *nccl_channel_open(const World *world, Backend *backend, Error *err) {
         snprintf(host, sizeof host, "rouse-rank-%d", world->rank);
         setenv("NCCL_HOSTID", host, 1);
     } else if (!has_own_gpu(world, err)) {
+        return NULL;
+    }
+    GpuVersions versions;
+    gpu_versions(&versions);
+    if (!world_agrees(world, versions.nccl)) {
+        error_set(err, CODE_FAILED_PRECONDITION,
+                  "the ranks have different builds of NCCL, and this one has %d; install the same "
+                  "on every host, or choose it with LD_LIBRARY_PATH",
+                  versions.nccl);
         return NULL;
     }
     // A buffer that NCCL registered during a capture would go stale when its region is remapped.

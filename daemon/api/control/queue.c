@@ -5,6 +5,7 @@
 
 #include "common/log.h"
 #include "daemon/api/control/update.h"
+#include "daemon/group/roll.h"
 
 enum { MAX_QUEUED = 4096 };
 #define MAX_QUEUED_BYTES (256 * MIB)
@@ -243,10 +244,12 @@ static void take_tally(Control *control) {
         if (done->failure && tally->fault.code == CODE_OK) {
             error_set(&tally->fault, (Code)done->failure->code, "%s", done->failure->message);
             if (rank > 0 || tally->fault.code == CODE_RESOURCE_EXHAUSTED)
-                error_prefix(&tally->fault, "rank %d", rank);
+                error_prefix(&tally->fault, "rank %d on %.64s", rank,
+                             group_hello(control->group, rank)->host);
         }
         if (tally->fault.code == CODE_OK)
-            group_check_fingerprint(rank, done->fingerprint, first->fingerprint, &tally->fault);
+            roll_check_fingerprint(control->group, rank, done->fingerprint, first->fingerprint,
+                                   &tally->fault);
         tally->touched |= done->touched;
         tally->written = MIN(tally->written, done->written);
         tally->owed = done->owed->count > tally->owed->count ? done->owed : tally->owed;

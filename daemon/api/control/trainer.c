@@ -3,6 +3,7 @@
 
 #include "common/log.h"
 #include "daemon/api/control/update.h"
+#include "daemon/group/roll.h"
 
 enum { NCCL_ID_BYTES = 128 };
 
@@ -36,6 +37,17 @@ static bool check_join(const Rouse__JoinTrainerRequest *request, int ranks, Erro
     return check_packing(request->packing, request->packed_buffer_bytes, err);
 }
 
+// Each rank connects to the address by itself, and those elsewhere would wait in vain.
+static bool check_reach(const Control *control, const char *address, Error *err) {
+    const bool is_relative =
+        address && (strcmp(address, "localhost") == 0 || strncmp(address, "127.", 4) == 0 ||
+                    strcmp(address, "0.0.0.0") == 0 || strcmp(address, "::1") == 0);
+    return !is_relative ||
+           roll_check_one_host(control->group, control->options->group.ranks, err) ||
+           FAIL_IN(err, "master_address is %.64s, but must lead to the trainer from every host",
+                   address);
+}
+
 static void leave(ControlCommand *self) {
     Rouse__LeaveTrainerRequest request = ROUSE__LEAVE_TRAINER_REQUEST__INIT;
     self->committed = true;
@@ -66,7 +78,9 @@ static void joined(ControlCommand *self) {
 
 void start_join_trainer(ControlCommand *self) {
     const ServeOptions *options = self->control->options;
-    if (!check_join(self->request, options->group.ranks, &self->fault)) {
+    const Rouse__JoinTrainerRequest *request = self->request;
+    if (!check_join(request, options->group.ranks, &self->fault) ||
+        !check_reach(self->control, request->master_address, &self->fault)) {
         command_end(self);
         return;
     }

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "daemon/api/control/update.h"
+#include "daemon/group/roll.h"
 
 // Reload.
 
@@ -104,9 +105,18 @@ static void write_pieces(ControlCommand *self) {
     command_order(self, ORDER(WRITE, write, self->request), update_end_part);
 }
 
+static bool check_handle(ControlCommand *self, const Rouse__WriteTensorsRequest *request) {
+    const Control *control = self->control;
+    return !request->has_cuda_ipc_handle ||
+           roll_check_one_host(control->group, control->options->group.ranks, &self->fault) ||
+           FAIL_IN(&self->fault, "CUDA IPC reaches only the trainer's own host, so stream the "
+                                 "tensors without it, or broadcast them over NCCL");
+}
+
 void start_write_tensors(ControlCommand *self) {
     const Rouse__WriteTensorsRequest *request = self->request;
-    if (update_find(self, request->update_id) && update_check_awake(self))
+    if (update_find(self, request->update_id) && update_check_awake(self) &&
+        check_handle(self, request))
         update_enter(self, write_pieces);
     else
         update_end_part(self);

@@ -53,6 +53,11 @@ ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcoun
     return enqueue(true, recvbuff, sendcount, datatype, stream);
 }
 
+ncclResult_t ncclGetVersion(int *version) {
+    *version = NCCL_VERSION_CODE;
+    return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
     *uniqueId = the_id;
     return ncclSuccess;
