@@ -5,6 +5,21 @@
 #include "common/checkpoint/config.h"
 #include "daemon/text/text_stream.h"
 
+// What the kernels take for granted.
+static void check_layers(const ModelConfig *config) {
+    const MixtureConfig *mixture = &config->mixture;
+    const RecurrenceConfig *recurrence = &config->recurrence;
+    if (mixture->layers > 0) {
+        assert(mixture->width > 0 && mixture->bottleneck <= config->hidden);
+        assert(mixture->experts % mixture->groups == 0 && mixture->top_groups <= mixture->groups);
+        assert(mixture->per_token > 0 &&
+               mixture->per_token <= mixture->experts / mixture->groups * mixture->top_groups);
+    }
+    if (recurrence->layers > 0)
+        assert(recurrence->heads % recurrence->groups == 0 && recurrence->taps >= 2 &&
+               recurrence->key_size > 0 && recurrence->value_size > 0);
+}
+
 void load_model(const char *overrides) {
     ModelConfig config;
     Error err = {0};
@@ -17,12 +32,14 @@ void load_model(const char *overrides) {
     assert(config.kv_heads > 0 && config.heads > 0 && config.heads % config.kv_heads == 0);
     assert(config.head_size > 0 && config.head_size % 2 == 0 && config.max_length > 1);
     const RopeConfig *rope = &config.rope;
-    assert(rope->theta > 1 && rope->factor > 0 && rope->original_length > 0);
+    assert(config.unrotated == config.head_size ||
+           (rope->theta > 1 && rope->factor > 0 && rope->original_length > 0));
     assert(isfinite(rope->theta * rope->factor * rope->amplitude));
     for (int i = 0; rope->kind == ROPE_DIVIDED && i < config.head_size / 2; i++)
         assert(rope->divisors[i] > 0 && isfinite(rope->divisors[i]));
     for (int layer = 0; layer < config.layers; layer++)
         assert(config.windows[layer] >= 0);
+    check_layers(&config);
     config_clear(&config);
 }
 
