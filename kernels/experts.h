@@ -3,7 +3,7 @@
 
 #include "kernels/ops.h"
 
-enum { MAX_EXPERTS = 1024, MAX_EXPERTS_PER_TOKEN = 16 };
+enum { MAX_EXPERTS = 1024, MAX_EXPERTS_PER_TOKEN = 32 };
 
 static inline bool check_mixture(const Mixture *mixture, Error *err) {
     if (mixture->experts > MAX_EXPERTS)
@@ -55,6 +55,13 @@ typedef struct {
     int leaf; // as ProjectAddOp's
 } Experts;
 
+// Routed experts may work on fewer channels than the residual has. They then read `narrowing` x,
+// and `widening` takes their weighted sum back. Every rank has both matrices whole.
+typedef struct {
+    Matrix narrowing, widening; // [a multiple of 16, up to hidden][hidden], and the reverse
+    void *inputs, *outputs; // room for [rows][narrowing.rows] activations; NULL for no such step
+} Bottleneck;
+
 // residual += the sum over ranks of each chosen expert's weighted output, and the shared expert's.
 // An expert is down(silu(gate x) * up x) of the normalized residual x, or with no gate
 // down(relu(up x)^2). A back end that weighs each leaf of each expert by itself, and joins those
@@ -65,6 +72,7 @@ struct ExpertsOp {
     bool gated;
     int layer; // among those of Results.experts; -1 for no router, which leaves a plain MLP
     Router router;
+    Bottleneck bottleneck;
     Experts routed;
     Experts shared;           // one at most
     const float *shared_gate; // [hidden]: its output is weighed by sigmoid(this x); or NULL

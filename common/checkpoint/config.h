@@ -51,6 +51,7 @@ typedef struct {
     int layers; // that have them
     int experts, per_token;
     int width, shared_width; // the second is 0 without a shared expert
+    int bottleneck;          // channels that routed experts read and write; 0 for the hidden size
     int groups, top_groups;
     bool renormalizes;
     float scale;

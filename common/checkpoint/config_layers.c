@@ -1,7 +1,7 @@
 // Reads what kinds of layers a model has, and the sizes of their experts and recurrences.
 #include "common/checkpoint/config_parts.h"
 
-enum { MOST_EXPERTS = 1024, MOST_PER_TOKEN = 16, MOST_STATE_CHANNELS = 512 };
+enum { MOST_EXPERTS = 1024, MOST_PER_TOKEN = 32, MOST_STATE_CHANNELS = 512 };
 
 static bool is(const char *text, const char *word) {
     return text && strcmp(text, word) == 0;
@@ -110,12 +110,14 @@ static void read_sigmoid_router(MixtureConfig *mixture, Fields *file) {
                     "of those must hold num_experts_per_tok");
 }
 
-static void read_nemotron_router(MixtureConfig *mixture, Fields *file) {
+static void read_nemotron_router(MixtureConfig *mixture, int hidden, Fields *file) {
     mixture->shared_width =
         fields_int(file, "moe_shared_expert_intermediate_size", REQUIRED, 1, MAX_WIDTH);
     read_sigmoid_router(mixture, file);
-    if (fields_get(file, "moe_latent_size"))
-        FIELDS_FAIL(file, CODE_UNIMPLEMENTED, "moe_latent_size is not supported");
+    mixture->bottleneck = fields_int(file, "moe_latent_size", 0, 1, hidden);
+    if (mixture->bottleneck % 16 != 0)
+        FIELDS_FAIL(file, CODE_UNIMPLEMENTED, "moe_latent_size must be a multiple of 16, not %d",
+                    mixture->bottleneck);
 }
 
 // The shared experts are one wide one.
@@ -148,7 +150,7 @@ static void read_mixture(ModelConfig *config, Fields *file) {
     mixture->groups = mixture->top_groups = 1;
     mixture->scale = 1;
     if (family == FAMILY_NEMOTRON_H)
-        read_nemotron_router(mixture, file);
+        read_nemotron_router(mixture, config->hidden, file);
     else if (family_has_latents(family))
         read_deepseek_router(mixture, file);
     else if (family >= FAMILY_QWEN3_NEXT)

@@ -192,6 +192,8 @@ void gpu_multiply(Gpu *gpu, Product product);
 // From dense rows of 16-bit values, to some columns of rows that are `width` wide.
 void gpu_multiply_rows(Gpu *gpu, void *output, int width, const void *input, const Matrix *matrix);
 void gpu_sum_over_ranks(Gpu *gpu, float *values, size_t count); // may use the scratch
+// This rank's term of project_add alone. Unless it `adds`, it overwrites the residual.
+void gpu_project_own(Gpu *gpu, const ProjectAddOp *op, bool adds);
 void gpu_embed(Backend *backend, const EmbedOp *op);
 void gpu_attention_input(Backend *backend, const AttentionInputOp *op);
 void gpu_attention(Backend *backend, const AttentionOp *op);

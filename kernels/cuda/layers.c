@@ -381,15 +381,11 @@ static Source take_source(Gpu *gpu, const void *input, bool takes_activation) {
     return (Source){input};
 }
 
-// Rank 0 adds its product and the bias to its residual, and the others overwrite theirs. The sum
-// of them all, in place, is then the new residual.
-void gpu_project_add(Backend *backend, const ProjectAddOp *op) {
-    Gpu *gpu = (Gpu *)backend;
+void gpu_project_own(Gpu *gpu, const ProjectAddOp *op, bool adds) {
     Queue *queue = &gpu->queue;
     const Matrix *matrix = &op->linear.matrix;
     if (!can_multiply(gpu, matrix))
         return;
-    const bool adds = gpu->limits.collective->rank == 0;
     const float *bias = adds ? op->linear.bias : NULL;
     const size_t values = (size_t)gpu->rows * matrix->rows;
     const bool skinny = matrix->cols > 0 && is_skinny(gpu, gpu->rows, matrix, 1, DTYPE_F32, adds);
@@ -421,8 +417,18 @@ void gpu_project_add(Backend *backend, const ProjectAddOp *op) {
     }
     if (bias)
         launch_bias(queue, &(BiasArgs){op->residual, bias, gpu->rows, matrix->rows});
-    if (gpu->limits.collective->ranks > 1)
-        gpu_sum_over_ranks(gpu, op->residual, values);
+}
+
+// Rank 0 adds its product and the bias to its residual, and the others overwrite theirs. The sum
+// of them all, in place, is then the new residual.
+void gpu_project_add(Backend *backend, const ProjectAddOp *op) {
+    Gpu *gpu = (Gpu *)backend;
+    const Collective *collective = gpu->limits.collective;
+    if (!can_multiply(gpu, &op->linear.matrix))
+        return;
+    gpu_project_own(gpu, op, collective->rank == 0);
+    if (collective->ranks > 1)
+        gpu_sum_over_ranks(gpu, op->residual, (size_t)gpu->rows * op->linear.matrix.rows);
 }
 
 void gpu_head(Backend *backend, const HeadOp *op) {

@@ -77,6 +77,10 @@ MIXED = {
     "mixtral": ("mixtral", {"num_local_experts": 3, "sliding_window": 90}),
     "qwen3_moe": ("qwen3_moe", {**EXPERTS, "head_dim": 32, "mlp_only_layers": [1]}),
     "nemotron_h": ("nemotron_h", MAMBA),
+    "nemotron_h-latent": (
+        "nemotron_h",
+        {**MAMBA, "moe_latent_size": 32, "n_routed_experts": 30, "num_experts_per_tok": 17},
+    ),
     "qwen3_next": ("qwen3_next", {**DELTA_NET, **SHARED, "mlp_only_layers": [2]}),
     "qwen3_5": ("qwen3_5_text", {**DELTA_NET, "tie_word_embeddings": True}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {**DELTA_NET, **SHARED}),

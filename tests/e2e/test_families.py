@@ -82,7 +82,7 @@ def test_nemotrons_older_config(small_model, tmp_path):
 @pytest.mark.parametrize(
     ("variant", "changes", "words"),
     [
-        ("nemotron_h", {"moe_latent_size": 32}, "moe_latent_size is not supported"),
+        ("nemotron_h", {"moe_latent_size": 24}, "moe_latent_size must be a multiple of 16"),
         ("nemotron_h", {"time_step_limit": [0.01, 100]}, "time_step_limit"),
         ("nemotron_h", {"n_group": 5}, "n_group must cut the experts"),
         ("nemotron_h", {"n_groups": 4}, "6 heads do not make 4 equal groups"),

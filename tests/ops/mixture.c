@@ -4,7 +4,7 @@
 
 #define MUST(call) ((call) ? (void)0 : test_fail("%s: %s", #call, err.message))
 
-enum { INPUT = 1, NORM, SHARED_GATE, ROUTER, BIAS, WEIGHTS }; // seeds
+enum { INPUT = 1, NORM, SHARED_GATE, ROUTER, BIAS, WEIGHTS, BOTTLENECK = 5000 }; // seeds
 
 static float seeded(int seed, int row, int col) {
     return random_value(seed, (uint64_t)row * 65536 + col);
@@ -37,18 +37,29 @@ static int seed_of(int expert, Part part) {
     return WEIGHTS + expert * PART_COUNT + (int)part;
 }
 
+static Matrix matrix_in(const Blend *blend, const char *format, int rows, int cols) {
+    Matrix matrix = {.rows = rows,
+                     .cols = cols,
+                     .encoding = *encoding_named(format ?: blend->format ?: "16-bit")};
+    const CodeKind codes = matrix.encoding.codes;
+    matrix.type = !codes ? blend->type : codes == CODES_E4M3 ? DTYPE_F8_E4M3 : DTYPE_U8;
+    matrix.whole_cols = cols;
+    return matrix;
+}
+
 static Matrix whole_matrix(const Blend *blend, int expert, Part part) {
     const bool shared = expert == blend->experts;
     const int width = shared ? blend->shared_width : blend->width;
     const char *format = shared ? blend->shared_format : NULL;
     format = format ?: part == PART_DOWN ? blend->down_format : NULL;
-    Matrix matrix = {.rows = part == PART_DOWN ? blend->hidden : width,
-                     .cols = part == PART_DOWN ? width : blend->hidden,
-                     .encoding = *encoding_named(format ?: blend->format ?: "16-bit")};
-    const CodeKind codes = matrix.encoding.codes;
-    matrix.type = !codes ? blend->type : codes == CODES_E4M3 ? DTYPE_F8_E4M3 : DTYPE_U8;
-    matrix.whole_cols = matrix.cols;
-    return matrix;
+    const int channels = blend_channels(blend, expert);
+    return part == PART_DOWN ? matrix_in(blend, format, channels, width)
+                             : matrix_in(blend, format, width, channels);
+}
+
+static Matrix bottleneck_matrix(const Blend *blend, bool widening) {
+    return widening ? matrix_in(blend, NULL, blend->hidden, blend->bottleneck)
+                    : matrix_in(blend, NULL, blend->bottleneck, blend->hidden);
 }
 
 static double weight_of(const Matrix *matrix, int seed, int row, int col) {
@@ -57,11 +68,18 @@ static double weight_of(const Matrix *matrix, int seed, int row, int col) {
     return rounded_to(matrix->type, seeded(seed, row, col) / sqrtf(matrix->whole_cols));
 }
 
-void blend_weights(double *out, const Blend *blend, int expert, Part part) {
-    const Matrix matrix = whole_matrix(blend, expert, part);
+static void list_weights(double *out, Matrix matrix, int seed) {
     for (int row = 0; row < matrix.rows; row++)
         for (int col = 0; col < matrix.cols; col++)
-            *out++ = weight_of(&matrix, seed_of(expert, part), row, col);
+            *out++ = weight_of(&matrix, seed, row, col);
+}
+
+void blend_weights(double *out, const Blend *blend, int expert, Part part) {
+    list_weights(out, whole_matrix(blend, expert, part), seed_of(expert, part));
+}
+
+void blend_bottleneck_weights(double *out, const Blend *blend, bool widening) {
+    list_weights(out, bottleneck_matrix(blend, widening), BOTTLENECK + widening);
 }
 
 static void write_floats(Rig *rig, const Matrix *matrix, const float *values, int rows) {
@@ -202,6 +220,18 @@ static Router make_router(const Blender *blender) {
     return router;
 }
 
+static Bottleneck make_bottleneck(const Blender *blender) {
+    const Blend *blend = &blender->blend;
+    Matrix matrices[2];
+    for (int i = 0; i < 2; i++) {
+        matrices[i] = make_stack(blender->rig, bottleneck_matrix(blend, i), 1, 0).first;
+        write_matrix(blender->rig, &matrices[i], BOTTLENECK + i);
+    }
+    const size_t bytes = sizeof(float) * blend->max_rows * blend->bottleneck;
+    return (Bottleneck){matrices[0], matrices[1], rig_alloc(blender->rig, bytes),
+                        rig_alloc(blender->rig, bytes)};
+}
+
 Blender *blender_open(Backend *backend, const Blend *blend, const Collective *collective) {
     static const Collective alone = {0, 1};
     collective = collective ?: &alone;
@@ -238,6 +268,8 @@ Blender *blender_open(Backend *backend, const Blend *blend, const Collective *co
     op->layer = blend->experts ? BLEND_LAYER : -1;
     if (blend->experts)
         op->router = make_router(blender);
+    if (blend->bottleneck)
+        op->bottleneck = make_bottleneck(blender);
     op->routed = make_experts(blender, ids, inner);
     op->shared = make_experts(blender, (Run){blend->experts, 1}, shared);
     if (blend->shared_gate)

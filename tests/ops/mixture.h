@@ -23,6 +23,7 @@ typedef struct {
     bool dealt;                // ranks get whole experts, not slices
     bool cloned;               // for benchmarks: all experts are copies of the first
     int max_rows;
+    int bottleneck; // its width, or 0
 } Blend;
 
 // The operation is layer 1 of 2, to show where its report goes.
@@ -37,6 +38,11 @@ float blend_shared_gate(const Blend *blend, int col);
 float blend_router_weight(const Blend *blend, int expert, int col);
 float blend_choice_bias(const Blend *blend, int expert);
 void blend_weights(double *out, const Blend *blend, int expert, Part part); // the whole matrix
+void blend_bottleneck_weights(double *out, const Blend *blend, bool widening);
+
+static inline int blend_channels(const Blend *blend, int expert) { // that it reads and writes
+    return expert < blend->experts && blend->bottleneck ? blend->bottleneck : blend->hidden;
+}
 
 #define BLEND_EPSILON 1e-5F
 #define BLEND_SIGMOID_SCALE 2.5F

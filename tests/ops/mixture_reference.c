@@ -78,7 +78,7 @@ static void route(double *weights, const Blend *blend, const double *router, con
 // `weights` is [rows][experts + 1].
 static void add_expert(double *sums, const Blend *blend, int expert, const double *inputs,
                        const double *weights, int rows) {
-    const size_t hidden = blend->hidden;
+    const size_t hidden = blend_channels(blend, expert);
     const size_t width = expert == blend->experts ? blend->shared_width : blend->width;
     double *matrices[PART_COUNT] = {0}, *inner = NEW_ARRAY(double, width + 1);
     for (size_t row = 0; row < (size_t)rows && width > 0; row++) {
@@ -91,8 +91,8 @@ static void add_expert(double *sums, const Blend *blend, int expert, const doubl
             blend_weights(matrices[part], blend, expert, part);
         }
         for (size_t i = 0; i < width; i++) {
-            const double gate = dot(matrices[PART_GATE] + i * hidden, x, blend->hidden);
-            const double up = dot(matrices[PART_UP] + i * hidden, x, blend->hidden);
+            const double gate = dot(matrices[PART_GATE] + i * hidden, x, (int)hidden);
+            const double up = dot(matrices[PART_UP] + i * hidden, x, (int)hidden);
             inner[i] = blend->ungated ? pow(fmax(up, 0), 2) : gate * sigmoid(gate) * up;
         }
         for (size_t i = 0; i < hidden; i++)
@@ -102,6 +102,31 @@ static void add_expert(double *sums, const Blend *blend, int expert, const doubl
     for (Part part = 0; part < PART_COUNT; part++)
         free(matrices[part]);
     free(inner);
+}
+
+// out += the bottleneck's matrix times each row of `in`.
+static void add_projection(double *out, const Blend *blend, bool widening, const double *in,
+                           int rows) {
+    const size_t outputs = widening ? blend->hidden : blend->bottleneck;
+    const size_t cols = widening ? blend->bottleneck : blend->hidden;
+    double *matrix = NEW_ARRAY(double, outputs *cols);
+    blend_bottleneck_weights(matrix, blend, widening);
+    for (size_t i = 0; i < rows * outputs; i++)
+        out[i] += dot(matrix + i % outputs * cols, in + i / outputs * cols, (int)cols);
+    free(matrix);
+}
+
+static void add_routed(double *sums, const Blend *blend, const double *inputs,
+                       const double *weights, int rows) {
+    const size_t count = (size_t)rows * blend->bottleneck;
+    double *narrowed = NEW_ARRAY(double, 2 * count + 1), *outputs = narrowed + count;
+    if (count > 0)
+        add_projection(narrowed, blend, false, inputs, rows);
+    for (int expert = 0; expert < blend->experts; expert++)
+        add_expert(count ? outputs : sums, blend, expert, count ? narrowed : inputs, weights, rows);
+    if (count > 0)
+        add_projection(sums, blend, true, outputs, rows);
+    free(narrowed);
 }
 
 static double shared_weight(const Blend *blend, const double *x) {
@@ -137,8 +162,8 @@ void blend_check(const Blend *blend, int first, int rows, const float *out, cons
         route(own, blend, router, x, chosen + (size_t)row * blend->per_token, slack);
         own[experts] = shared_weight(blend, x);
     }
-    for (int expert = 0; expert <= blend->experts; expert++)
-        add_expert(sums, blend, expert, inputs, weights, rows);
+    add_routed(sums, blend, inputs, weights, rows);
+    add_expert(sums, blend, blend->experts, inputs, weights, rows);
     for (int row = 0; row < rows; row++) {
         const double error =
             error_of(out + row * hidden, sums + row * hidden, first + row, blend->hidden);

@@ -15,6 +15,9 @@ static const Blend blends[] = {
      .shared_format = "16-bit"},
     {DTYPE_BF16, 130, 5, 2, 200, 72, 64, .format = "fp8-block", .shared_format = "awq"},
     {DTYPE_F16, 64, 4, 2, 120, 0, 24, .format = "int8"}, // the leaves cut bricks
+    {DTYPE_BF16, 70, 40, 22, 50, 60, 16, .ungated = true, .bottleneck = 48},
+    {DTYPE_F32, 96, 5, 2, 96, 64, 32, .format = "nvfp4", .bottleneck = 32},
+    {DTYPE_BF16, 96, 5, 2, 96, 64, 32, .format = "nvfp4", .bottleneck = 32},
 };
 
 typedef struct {
@@ -53,8 +56,9 @@ static void expect_reference(const Blend *blend, int rows) {
     Trial trial = {*blend, POISONED_ROW - rows / 2, rows, .threads = 2};
     run_rank(NULL, &trial);
     const bool rounds = blend->format && blend->type != DTYPE_F32;
+    const double roundings = blend->bottleneck ? 4 : 2; // of a product's input to 8 bits
     blend_check(blend, trial.first, rows, trial.outs[0], trial.chosen[0], 1e-5,
-                rounds ? 0.04 : 1e-5);
+                rounds ? 0.04 * sqrt(roundings / 2) : 1e-5);
     free_trial(&trial);
 }
 
@@ -76,6 +80,7 @@ static void test_experts_with_more_rows_than_a_wave_or_a_round(void **state) {
     (void)state;
     expect_reference(
         &(Blend){DTYPE_F32, 24, 7, 2, 20, 12, 8, .scoring = SCORES_SIGMOID, .crowded = true}, 1100);
+    expect_reference(&(Blend){DTYPE_F32, 24, 3, 2, 20, 12, 8, .bottleneck = 16}, 1100);
     expect_reference(&blends[5], 400);
 }
 
@@ -136,7 +141,7 @@ static void test_portable_code_changes_no_bit(void **state) {
 
 static void test_too_many_experts_are_refused(void **state) {
     (void)state;
-    const Mixture mixtures[] = {{1, MAX_EXPERTS + 1, 2, 8}, {1, 64, 17, 8}, {1, 4, 5, 8}};
+    const Mixture mixtures[] = {{1, MAX_EXPERTS + 1, 2, 8}, {1, 64, 33, 8}, {1, 4, 5, 8}};
     for (size_t i = 0; i < COUNT_OF(mixtures); i++) {
         Backend *backend = rig_cpu(1, NULL);
         const Limits limits = {.block_size = 16, .heads.size = 2, .mixture = mixtures[i]};

@@ -18,6 +18,8 @@ static const Blend blends[] = {
      .shared_format = "16-bit"},
     {DTYPE_BF16, 144, 3, 2, 192, 320, 64, .ungated = true, .format = "fp8-block"},
     {DTYPE_F16, 192, 3, 2, 64, 72, 8, .format = "awq", .shared_format = "act-order"},
+    {DTYPE_BF16, 72, 33, 32, 24, 40, 8, .ungated = true, .bottleneck = 48},
+    {DTYPE_F16, 160, 3, 2, 64, 32, 16, .format = "nvfp4", .bottleneck = 144},
 };
 
 // One real GPU runs the kernels of both emulated ones. Skips the test without any.
@@ -163,6 +165,7 @@ static void test_deterministic_rows_do_not_depend_on_the_batch(void **state) {
     for (Way way = 0; way < WAYS; way++) {
         expect_same_bits(&blend, way, 140);
         expect_same_bits(&blends[6], way, 50);
+        expect_same_bits(&(Blend){DTYPE_F16, 40, 3, 2, 24, 8, 8, .bottleneck = 16}, way, 50);
     }
 }
 
@@ -208,7 +211,7 @@ static void test_ranks(void **state) {
     const char *const formats[] = {"16-bit", "fp8-block", "awq"};
     for (int i = 0; i < 6; i++) {
         Sharing job = {{DTYPE_F16, SHARED_HIDDEN, 3, 2, 176, 64, 64, .format = formats[i / 2],
-                        .dealt = i % 2, .max_rows = 8}};
+                        .dealt = i % 2, .max_rows = 8, .bottleneck = i == 1 ? 32 : 0}};
         const int ranks = i < 4 ? 4 : 2;
         for (int rank = 0; rank < ranks; rank++)
             job.backends[rank] = open_gpu(rank % WAYS, (CudaOptions){0, true, i % 3 == 0});
@@ -228,6 +231,7 @@ static void test_real_sizes(void **state) {
         {DTYPE_BF16, 2048, 16, 2, 768, 0, 64, .renormalizes = true},
         {DTYPE_BF16, 2688, 6, 2, 1856, 3712, 64, .ungated = true, .scoring = SCORES_SIGMOID},
         {DTYPE_BF16, 2048, 6, 2, 768, 0, 128, .format = "fp8-block"},
+        {DTYPE_BF16, 4096, 6, 2, 2688, 5376, 128, .ungated = true, .bottleneck = 1024},
     };
     for (size_t i = 0; i < WAYS * COUNT_OF(real); i++) {
         Blender *blender = open_blender(real[i / WAYS], 128, i % WAYS, false);

@@ -16,8 +16,9 @@ typedef struct {
 typedef struct {
     Sublayer base;
     const Entry *norm, *choice_bias, *shared_gate;
-    const Weight *router; // NULL for an MLP
-    int layer;            // as ExpertsOp has it
+    const Weight *router;               // NULL for an MLP
+    const Weight *narrowing, *widening; // NULL without a bottleneck
+    int layer;                          // as ExpertsOp has it
     bool gated;
     Stack routed, shared;
 } ExpertLayer;
@@ -61,14 +62,18 @@ static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
             .renormalizes = mixture->renormalizes,
             .scale = mixture->scale,
         };
+    if (self->narrowing)
+        op.bottleneck = (Bottleneck){weight_matrix(self->narrowing), weight_matrix(self->widening),
+                                     trunk->first->data, trunk->second->data};
     backend->ops->experts(backend, &op);
 }
 
-// A rank that holds nothing of an expert still declares it, and takes its tensors.
+// A rank that holds nothing of an expert still declares it, and takes its tensors. It reads and
+// writes `hidden` channels.
 static void declare_expert(const Weight *weights[ROLES], Trunk *trunk, const char *expert,
-                           const ExpertsStyle *style, int width, Cut cut) {
+                           const ExpertsStyle *style, int hidden, int width, Cut cut) {
     const char *const names[ROLES] = {style->gate, style->up, style->down};
-    const int hidden = trunk->config->hidden, outputs = cut.own.count > 0 ? hidden : 0;
+    const int outputs = cut.own.count > 0 ? hidden : 0;
     for (Role role = style->gate ? GATE : UP; role < ROLES; role++) {
         char *name = xprintf("%s%s", expert, names[role]);
         weights[role] = role == DOWN
@@ -83,7 +88,7 @@ static void declare_expert(const Weight *weights[ROLES], Trunk *trunk, const cha
 static Stack declare_shared(Trunk *trunk, const char *name, const ExpertsStyle *style, int width,
                             Cut cut) {
     Stack stack = {{0, 1}, cut.leaf};
-    declare_expert(stack.first, trunk, name, style, width, cut);
+    declare_expert(stack.first, trunk, name, style, trunk->config->hidden, width, cut);
     return cut.own.count > 0 ? stack : (Stack){.leaf = cut.leaf};
 }
 
@@ -96,20 +101,24 @@ static void expect_alike(Trunk *trunk, const Weight *first, const Weight *other)
                   other->module, other->format.name, first->module, first->format.name);
 }
 
+static int routed_channels(const ModelConfig *config) {
+    return config->mixture.bottleneck ? config->mixture.bottleneck : config->hidden;
+}
+
 // transformers keeps all experts of a layer in two tensors, and so do trainers and some releases.
 static void add_bundles(Bundle *bundles[ROLES], Trunk *trunk, Place place, bool gated) {
     const ModelConfig *config = trunk->config;
     const int64_t experts = config->mixture.experts, width = config->mixture.width;
+    const int64_t hidden = routed_channels(config);
     Names *names = &trunk->registry->names;
     const ModuleName up = module_in(trunk, place, ".experts.%sup_proj", gated ? "gate_" : "");
     const ModuleName down = module_in(trunk, place, ".experts.down_proj");
-    bundles[GATE] = bundles[UP] =
-        names_add_bundle(names, names_respell(names, up.text).text,
-                         (Shape){3, {experts, (1 + gated) * width, config->hidden}},
-                         (Shape){2, {width, config->hidden}});
-    bundles[DOWN] = names_add_bundle(names, names_respell(names, down.text).text,
-                                     (Shape){3, {experts, config->hidden, width}},
-                                     (Shape){2, {config->hidden, width}});
+    bundles[GATE] = bundles[UP] = names_add_bundle(
+        names, names_respell(names, up.text).text,
+        (Shape){3, {experts, (1 + gated) * width, hidden}}, (Shape){2, {width, hidden}});
+    bundles[DOWN] =
+        names_add_bundle(names, names_respell(names, down.text).text,
+                         (Shape){3, {experts, hidden, width}}, (Shape){2, {hidden, width}});
 }
 
 static Stack declare_routed(Trunk *trunk, Place place, const ExpertsStyle *style) {
@@ -124,7 +133,8 @@ static Stack declare_routed(Trunk *trunk, Place place, const ExpertsStyle *style
         const bool is_own = index >= 0 && index < stack.own.count;
         const Weight *weights[ROLES] = {0};
         declare_expert(weights, trunk, module_in(trunk, place, ".experts.%d", expert).text, style,
-                       mixture->width, is_own ? cut : (Cut){.leaf = cut.leaf});
+                       routed_channels(trunk->config), mixture->width,
+                       is_own ? cut : (Cut){.leaf = cut.leaf});
         for (Role role = GATE; role < ROLES; role++) {
             if (!weights[role])
                 continue;
@@ -153,6 +163,21 @@ static void declare_router(ExpertLayer *self, Trunk *trunk, Place place, bool ha
                            (Shape){1, {experts}}, (Range){0, experts});
 }
 
+static const Weight *declare_whole(Trunk *trunk, ModuleName name, int rows, int cols) {
+    return declare_matrix(trunk, &(Module){name.text, rows, cols, USE_LINEAR},
+                          (Share){{0, rows}, {0, cols}, rows});
+}
+
+static void declare_bottleneck(ExpertLayer *self, Trunk *trunk, Place place) {
+    const int hidden = trunk->config->hidden, width = trunk->config->mixture.bottleneck;
+    self->narrowing =
+        declare_whole(trunk, module_in(trunk, place, ".fc1_latent_proj"), width, hidden);
+    self->widening =
+        declare_whole(trunk, module_in(trunk, place, ".fc2_latent_proj"), hidden, width);
+    need_activations(trunk, trunk->first, width);
+    need_activations(trunk, trunk->second, width);
+}
+
 Sublayer *experts_new(Trunk *trunk, Place place, ExpertsStyle style) {
     const ModelConfig *config = trunk->config;
     ExpertLayer *self = NEW(ExpertLayer);
@@ -161,6 +186,8 @@ Sublayer *experts_new(Trunk *trunk, Place place, ExpertsStyle style) {
                           .layer = trunk->expert_layers++,
                           .gated = style.gate != NULL};
     declare_router(self, trunk, place, style.sigmoid);
+    if (config->mixture.bottleneck)
+        declare_bottleneck(self, trunk, place);
     self->routed = declare_routed(trunk, place, &style);
     if (style.shared)
         self->shared = declare_shared(trunk, module_in(trunk, place, "%s", style.shared).text,

@@ -4,6 +4,7 @@
 #include "kernels/cpu/vector/fixed.h"
 #include "kernels/cpu/vector/quantized.h"
 #include "kernels/cpu/vector/router.h"
+#include "kernels/recurrence.h"
 
 typedef enum { INPUTS, INNER } Stage; // which of ExpertsWork's packed rows
 
@@ -15,8 +16,18 @@ typedef struct {
     int first_tile, first_panel; // the counts of the groups before it
 } Group;
 
+// A round's rows on their way through some experts: the residual's, or the bottleneck's.
 typedef struct {
     const Round *round;
+    const float *inputs;
+    bool normalizes;
+    float *outputs; // that are added to
+    int width;      // of both
+} Pass;
+
+typedef struct {
+    const Round *round;
+    const Pass *pass;
     const ExpertUse *uses; // one for each row
     Group groups[BLOCK_ROWS];
     int count, rows, tiles, panels;
@@ -67,10 +78,12 @@ static void pack_inputs(const void *context, int index, int thread) {
     const int cols = wave->widths[INPUTS];
     for (int r = 0; r < tile.count; r++) {
         const size_t row = wave->uses[tile.first + r].row;
-        const float *x = round->input + row * cols;
+        const float *x = wave->pass->inputs + row * cols;
         const float scale = round->cpu->work.experts.norm_scales[row];
         for (int col = 0; col < ROUND_UP(cols, BRICK); col += LANES)
-            vec_store(packed_at(&tile, r, col), experts_normed(round->op, x, col, cols, scale));
+            vec_store(packed_at(&tile, r, col), wave->pass->normalizes
+                                                    ? experts_normed(round->op, x, col, cols, scale)
+                                                    : vec_load_within(x, col, cols, 0));
     }
     if (tile.rounded)
         quantized_round_inputs(&tile, cols);
@@ -165,7 +178,7 @@ static void run_wave(Wave *wave) {
         return;
     team_for(cpu->team, wave->tiles, pack_inputs, wave);
     team_for(cpu->team, wave->panels, multiply_up, wave);
-    team_for(cpu->team, panel_count(cpu->limits.hidden), multiply_down, wave);
+    team_for(cpu->team, panel_count(wave->pass->width), multiply_down, wave);
     wave->uses += wave->rows;
     wave->count = wave->rows = wave->tiles = wave->panels = 0;
 }
@@ -213,22 +226,6 @@ static void sort_uses(int ends[MAX_EXPERTS + 1], const Round *round) {
     }
 }
 
-static void run_experts(const Round *round) {
-    const Limits *limits = &round->cpu->limits;
-    const ExpertsOp *op = round->op;
-    int ends[MAX_EXPERTS + 1];
-    sort_uses(ends, round);
-    Wave wave = {round, round->cpu->work.experts.uses,
-                 .widths = {limits->hidden, MAX(limits->intermediate, limits->mixture.width)}};
-    for (int expert = 0, begin = 0; expert <= op->routed.count; begin = ends[expert++]) {
-        if (expert < op->routed.count)
-            add_group(&wave, &op->routed, expert, ends[expert] - begin);
-        else
-            add_group(&wave, &op->shared, 0, ends[expert] - begin);
-    }
-    run_wave(&wave);
-}
-
 static void clear_panel(const void *context, int panel, int thread) {
     (void)thread;
     const Round *round = context;
@@ -237,31 +234,91 @@ static void clear_panel(const void *context, int panel, int thread) {
 
 static void finish_panel(const void *context, int panel, int thread) {
     (void)thread;
-    const Round *round = context;
-    const int hidden = round->cpu->limits.hidden;
-    for (size_t row = 0; row < (size_t)round->count; row++)
-        add_fixed_sums(round->residual + row * hidden, hidden, panel, sums_of(round, panel) + row,
-                       NULL);
+    const Pass *pass = context;
+    for (size_t row = 0; row < (size_t)pass->round->count; row++)
+        add_fixed_sums(pass->outputs + row * pass->width, pass->width, panel,
+                       sums_of(pass->round, panel) + row, NULL);
+}
+
+// Takes this rank's experts `first` to end - 1, whose uses end at `ends`, and sums over the ranks.
+static void run_pass(const Pass *pass, const int *ends, int first, int end) {
+    const Round *round = pass->round;
+    const Cpu *cpu = round->cpu;
+    const Limits *limits = &cpu->limits;
+    const ExpertsOp *op = round->op;
+    const int panels = panel_count(pass->width);
+    team_for(cpu->team, panels, clear_panel, round);
+    int begin = first > 0 ? ends[first - 1] : 0;
+    Wave wave = {round, pass, cpu->work.experts.uses + begin,
+                 .widths = {pass->width, MAX(limits->intermediate, limits->mixture.width)}};
+    for (int expert = first; expert < end; begin = ends[expert++]) {
+        if (expert < op->routed.count)
+            add_group(&wave, &op->routed, expert, ends[expert] - begin);
+        else
+            add_group(&wave, &op->shared, 0, ends[expert] - begin);
+    }
+    run_wave(&wave);
+    if (cpu->ranks > 1) {
+        const size_t bytes = sizeof(FixedSums) * round->count * panels;
+        limits->collective->sum(limits->collective, cpu->work.experts.sums, bytes / sizeof(int64_t),
+                                DTYPE_I64);
+    }
+    team_for(cpu->team, panels, finish_panel, pass);
+}
+
+static void run_round(const Round *round) {
+    const ExpertsOp *op = round->op;
+    const Bottleneck *neck = &op->bottleneck;
+    int ends[MAX_EXPERTS + 1];
+    router_choose(round);
+    sort_uses(ends, round);
+    if (neck->inputs) {
+        const int width = neck->narrowing.rows;
+        const size_t offset = (size_t)round->first * width;
+        const Pass narrow = {round, (const float *)neck->inputs + offset, false,
+                             (float *)neck->outputs + offset, width};
+        memset(narrow.outputs, 0, sizeof(float) * round->count * width);
+        run_pass(&narrow, ends, 0, op->routed.count);
+    }
+    const Pass wide = {round, round->input, true, round->residual, round->cpu->limits.hidden};
+    run_pass(&wide, ends, neck->inputs ? op->routed.count : 0, op->routed.count + 1);
+}
+
+// Every rank does all of this product, so it needs no leaves.
+static void widen_tile(const void *context, int panel, const Tile *tile) {
+    const ExpertsOp *op = context;
+    const Matrix *matrix = &op->bottleneck.widening;
+    _Alignas(Vec) float sums[TILE_ROWS][PANEL];
+    product_multiply(sums, matrix, panel, tile, 0, matrix->cols);
+    for (int r = 0; r < tile->count; r++) {
+        float *row = op->residual + (size_t)(tile->first + r) * matrix->rows;
+        for (int i = 0, col = panel * PANEL; i < PANEL; i += LANES, col += LANES)
+            vec_store_within(row, col, matrix->rows,
+                             vec_load_within(row, col, matrix->rows, 0) + vec_load(&sums[r][i]));
+    }
 }
 
 void cpu_experts(Backend *backend, const ExpertsOp *op) {
     const Cpu *cpu = cpu_of(backend);
     const Limits *limits = &cpu->limits;
-    const int rows = cpu->batch->row_count, panels = panel_count(limits->hidden);
+    const Bottleneck *neck = &op->bottleneck;
+    const int rows = cpu->batch->row_count;
+    const float *input = op->input ? op->input : op->residual;
+    if (neck->inputs)
+        cpu_project_input(backend,
+                          &(ProjectInputOp){neck->inputs, input, op->norm, {neck->narrowing}, 1});
     Round round = {cpu, op, .choices = op->layer < 0 ? 1 : limits->mixture.per_token + 1};
     for (; round.first < rows; round.first += round.count) {
         const int left = rows - round.first;
         round.count = CEIL_DIV(left, CEIL_DIV(left, experts_round_rows(limits)));
         round.residual = op->residual + (size_t)round.first * limits->hidden;
-        round.input = op->input ? op->input + (size_t)round.first * limits->hidden : round.residual;
-        router_choose(&round);
-        team_for(cpu->team, panels, clear_panel, &round);
-        run_experts(&round);
-        if (cpu->ranks > 1) {
-            const size_t bytes = sizeof(FixedSums) * round.count * panels;
-            limits->collective->sum(limits->collective, cpu->work.experts.sums,
-                                    bytes / sizeof(int64_t), DTYPE_I64);
-        }
-        team_for(cpu->team, panels, finish_panel, &round);
+        round.input = input + (size_t)round.first * limits->hidden;
+        run_round(&round);
     }
+    if (!neck->inputs)
+        return;
+    Block block = {cpu, neck->outputs, rows, neck->widening.cols,
+                   .rounds = product_rounds(cpu, &neck->widening)};
+    while (product_next_block(&block))
+        product_for_tiles(&block, panel_count(limits->hidden), widen_tile, op);
 }

@@ -61,6 +61,7 @@ typedef struct {
     const uint16_t *outputs;        // [use][hidden]
     const uint16_t *shared_outputs; // [count][hidden], or NULL
     int hidden;
+    uint16_t *rounded; // if not NULL, it takes the sums in the residual's place
 } CombineArgs;
 
 void launch_combine(Queue *queue, const CombineArgs *args);

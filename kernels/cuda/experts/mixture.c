@@ -3,6 +3,7 @@
 #include "kernels/cuda/experts/mixture.h"
 
 #include "kernels/cuda/quantized/quantized.h"
+#include "kernels/recurrence.h"
 
 // The parts of the scratch.
 typedef struct {
@@ -159,8 +160,9 @@ static void run_experts(Gpu *gpu, const ExpertsOp *op, const Routes *routes,
         if (shares[i]->count == 0)
             continue;
         const PackedStack up = packed_stack(&shares[i]->up), down = packed_stack(&shares[i]->down);
+        const uint16_t *narrowed = i == ROUTED ? op->bottleneck.inputs : NULL;
         ups[i] = (Family){{op->gated ? packed_stack(&shares[i]->gate) : up, up},
-                          gpu->workspace.normed,
+                          narrowed ? narrowed : gpu->workspace.normed,
                           scratch->inner[i],
                           i == ROUTED ? routes->per_token : 1};
         downs[i] = (Family){{down, down}, scratch->inner[i], scratch->outputs[i], 1};
@@ -177,7 +179,30 @@ static void run_experts(Gpu *gpu, const ExpertsOp *op, const Routes *routes,
     multiply(gpu, &args, downs);
 }
 
-// As in project_add, rank 0 adds to its residual, and the others overwrite theirs.
+// As in project_add, rank 0 adds to its residual, and the others overwrite theirs. Each widens its
+// own part of a bottleneck's sum, so that one sum across the ranks still ends the layer.
+static void combine(Gpu *gpu, const ExpertsOp *op, const Routes *routes, const Scratch *scratch) {
+    const Bottleneck *neck = &op->bottleneck;
+    CombineArgs args = {
+        .type = gpu->limits.type,
+        .routes = *routes,
+        .residual = op->residual,
+        .adds = gpu->limits.collective->rank == 0,
+        .outputs = scratch->outputs[ROUTED],
+        .shared_outputs = op->shared.count > 0 ? scratch->outputs[SHARED] : NULL,
+        .hidden = gpu->limits.hidden,
+    };
+    if (neck->inputs) {
+        launch_combine(&gpu->queue,
+                       &(CombineArgs){args.type, *routes, .outputs = args.outputs,
+                                      .hidden = neck->widening.cols, .rounded = neck->outputs});
+        args.routes.per_token = 0;
+    }
+    launch_combine(&gpu->queue, &args);
+    if (neck->inputs)
+        gpu_project_own(gpu, &(ProjectAddOp){op->residual, neck->outputs, {neck->widening}}, true);
+}
+
 void gpu_experts(Backend *backend, const ExpertsOp *op) {
     Gpu *gpu = (Gpu *)backend;
     const Limits *limits = &gpu->limits;
@@ -195,18 +220,14 @@ void gpu_experts(Backend *backend, const ExpertsOp *op) {
         .first = op->routed.first,
         .held = op->routed.count,
     };
+    const Bottleneck *neck = &op->bottleneck;
+    const float *input = op->input ? op->input : op->residual;
+    if (neck->inputs)
+        gpu_project_input(backend,
+                          &(ProjectInputOp){neck->inputs, input, op->norm, {neck->narrowing}, 1});
     route(gpu, op, &routes, scratch.logits);
     run_experts(gpu, op, &routes, &scratch);
-    const CombineArgs args = {
-        .type = limits->type,
-        .routes = routes,
-        .residual = op->residual,
-        .adds = limits->collective->rank == 0,
-        .outputs = scratch.outputs[ROUTED],
-        .shared_outputs = op->shared.count > 0 ? scratch.outputs[SHARED] : NULL,
-        .hidden = limits->hidden,
-    };
-    launch_combine(&gpu->queue, &args);
+    combine(gpu, op, &routes, &scratch);
     if (limits->collective->ranks > 1)
         gpu_sum_over_ranks(gpu, op->residual, (size_t)gpu->rows * limits->hidden);
 }

@@ -7,6 +7,7 @@
 namespace {
 
 constexpr int WARPS = FLAT_THREADS / WARP;
+static_assert(MAX_EXPERTS_PER_TOKEN <= WARP, "each choice has a lane");
 
 // A warp's row in shared memory. Lane l has experts l, l + 32, and so on.
 struct Ballot {
@@ -211,8 +212,8 @@ static __global__ void __launch_bounds__(FLAT_THREADS) combine_rows(const Combin
     if (row >= routes.count)
         return;
 
-    float *residual = args.residual + (size_t)row * args.hidden + col;
-    const Eight before = args.adds ? load_eight(residual) : Eight{};
+    const size_t place = (size_t)row * args.hidden + col;
+    const Eight before = args.adds ? load_eight(args.residual + place) : Eight{};
     Eight sum = {};
     if (args.shared_outputs)
         add_output<TYPE>(sum, load_output(args, args.shared_outputs, row, col, 1),
@@ -234,7 +235,10 @@ static __global__ void __launch_bounds__(FLAT_THREADS) combine_rows(const Combin
 #pragma unroll
     for (int i = 0; i < 8; i++)
         sum.at[i] += before.at[i];
-    store_eight(residual, sum);
+    if (args.rounded)
+        store_eight(TYPE, args.rounded + place, sum);
+    else
+        store_eight(args.residual + place, sum);
 }
 
 void launch_combine(Queue *queue, const CombineArgs *args) {
