@@ -209,7 +209,7 @@ def test_a_wake_without_memory_leaves_every_rank_asleep(tiny, versions):
                 limit = mapped[-1] + room, resource.RLIM_INFINITY
                 processes[-1].rlimit(resource.RLIMIT_DATA, limit)
                 message = client.refusal(pb.RESOURCE_EXHAUSTED, "Wake")
-                assert f"rank {ranks - 1}: mapping " in message
+                assert f"rank {ranks - 1} on {os.uname().nodename}: mapping " in message
                 assert client.status().lifecycle == asleep.lifecycle
                 for process, before in zip(processes, mapped, strict=True):
                     assert process.memory_info().data < before + (1 << 20)
