@@ -32,6 +32,7 @@ SEED = int(os.environ.get("ROUSE_CHAOS_SEED", 0))
 # The cache is small enough for preemptions. A busy machine may add restarts, which must do no harm.
 SIZES = ["--num-gpu-blocks-override=96", "--max-num-seqs=8", "--max-num-batched-tokens=48"]
 FLAGS = [*SIZES, "--threads=1", "--rank-timeout=3", "--start-timeout=10", "--max-restarts=100000"]
+DRAFTS = '--speculative-config={"method": "ngram", "disable_by_batch_size": 8}'
 
 USUAL = {"ignore_eos": True, "logprobs": 2, "seed": 3, "return_routed_experts": True}
 PREFILL = (random_ids(900, 1), {**USUAL, "max_tokens": 2, "prompt_logprobs": 1})
@@ -41,6 +42,7 @@ REQUESTS = [
     DECODE,
     (random_ids(70), {**USUAL, "max_tokens": 40, "n": 3, "frequency_penalty": 0.5}),
     (random_ids(130), {**USUAL, "max_tokens": 30, "temperature": 0}),  # shares a prefix
+    ([7, 8] * 9, {**USUAL, "max_tokens": 200, "allowed_token_ids": [7, 8]}),  # takes drafts
     (random_ids(200, 3), {**USUAL, "max_tokens": 1, "n": 2, "prompt_logprobs": 0}),
     (random_ids(20, 4), {"max_tokens": 90, "seed": 4, "top_p": 0.9, "min_tokens": 30}),
 ]
@@ -301,6 +303,8 @@ def run_chaos(server, versions, ways, nodes=None):
 
     with Client(server) as client, Client(server) as user:
         client.command("NameWeights", weight_version="a")
+        for which in range(0, len(REQUESTS), 2):
+            ask_rpc(which)
         chaos = Chaos(server, client, versions, nodes)
         with Traffic(ask_rpc, SEED) as rpc, Traffic(ask_http, SEED + 1) as http:
             for phase, way in itertools.islice(schedule(ways), FAULTS):
@@ -315,10 +319,11 @@ def run_chaos(server, versions, ways, nodes=None):
 
 
 def test_on_one_host(small_model, tmp_path):
-    """This model has recurrent state too."""
+    """With recurrent state and drafts too."""
     versions = make_versions(small_model("nemotron_h"), tmp_path)
-    with Server(versions["a"].folder, "-tp=2", *FLAGS) as server:
+    with Server(versions["a"].folder, "-tp=2", *FLAGS, DRAFTS) as server:
         run_chaos(server, versions, ["kill", "freeze", "kill"])
+        assert Web(server).metric("spec_decode_num_accepted_tokens_total") > 0
         family = descendants(server)
     check_all_gone(family)
 
