@@ -6,6 +6,8 @@
 #include "kernels/cuda/latent/latent.h"
 #include "kernels/cuda/quantized/quantized.h"
 #include "kernels/cuda/recurrence/recur.h"
+#include "kernels/cuda/sparse/sparse.h"
+#include "kernels/cuda/streams/streams.h"
 
 enum { CHAINED_GRAPHS_VERSION = 12030 }; // CUDA 12.3
 
@@ -37,7 +39,8 @@ static Workspace lay_out(const Gpu *gpu, void *base) {
         &carving, gpu->options.deterministic ? gpu_trial_bytes(limits) : PRODUCT_SCRATCH_BYTES, 1);
     w.quantized = carve(&carving, gpu->quantized_bytes, 1);
     w.chosen = carve(&carving, mixture_report_bytes(limits, limits->max_rows), 1);
-    const size_t layers = MAX(recurrence_scratch_bytes(limits), mixture_scratch_bytes(limits));
+    const size_t layers = MAX(MAX(recurrence_scratch_bytes(limits), mixture_scratch_bytes(limits)),
+                              MAX(streams_scratch_bytes(limits), sparse_scratch_bytes(gpu)));
     w.scratch =
         carve(&carving, MAX(MAX(gpu_scratch_bytes(gpu), latent_scratch_bytes(limits)), layers), 1);
     w.bytes = carving.used;
@@ -80,7 +83,8 @@ static bool check_limits(const Gpu *gpu, const Limits *limits, Error *err) {
     if (gpu->options.deterministic && limits->collective->ranks > MAX_FIXED_TERMS)
         return FAIL(err, CODE_UNIMPLEMENTED, "deterministic mode runs on %d ranks at most, not %d",
                     MAX_FIXED_TERMS, limits->collective->ranks);
-    return check_mixture(&limits->mixture, err) && recurrence_check(gpu, &limits->recurrence, err);
+    return streams_check(limits, err) && sparse_check(limits, err) &&
+           check_mixture(&limits->mixture, err) && recurrence_check(gpu, &limits->recurrence, err);
 }
 
 static bool configure(Backend *backend, const Limits *limits, Error *err) {
@@ -179,6 +183,9 @@ static const Ops cuda_ops = {
     .project = gpu_project,
     .fold = gpu_fold,
     .latent_attention = gpu_latent_attention,
+    .streams = gpu_streams,
+    .index = gpu_index,
+    .ngrams = gpu_ngrams,
     .head = gpu_head,
     .sample = gpu_sample,
     .tap = gpu_tap,

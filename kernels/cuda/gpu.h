@@ -111,7 +111,8 @@ typedef struct {
     Pinned not_finite;      // an int that online quantization sets
 
     // The step last begun.
-    int rows; // padded
+    int rows;          // padded
+    int last_position; // the furthest of any row
     int pick_count, top_count;
     int max_depth, picks_at_depth; // the latter is a guess, for the size of the sampler's teams
     const Pick *picks;             // on the device, as are the bans
@@ -191,6 +192,7 @@ size_t gpu_scratch_bytes(const Gpu *gpu);
 void gpu_multiply(Gpu *gpu, Product product);
 // From dense rows of 16-bit values, to some columns of rows that are `width` wide.
 void gpu_multiply_rows(Gpu *gpu, void *output, int width, const void *input, const Matrix *matrix);
+void gpu_multiply_to_floats(Gpu *gpu, float *output, const void *input, const Matrix *matrix);
 void gpu_sum_over_ranks(Gpu *gpu, float *values, size_t count); // may use the scratch
 // This rank's term of project_add alone. Unless it `adds`, it overwrites the residual.
 void gpu_project_own(Gpu *gpu, const ProjectAddOp *op, bool adds);

@@ -3,6 +3,7 @@
 #include <limits.h>
 
 #include "kernels/cuda/quantized/quantized.h"
+#include "kernels/cuda/sparse/sparse.h"
 #include "kernels/recurrence.h"
 
 // Deterministic mode gives cuBLASLt no fewer rows, for which that has kernels of another kind.
@@ -243,6 +244,8 @@ void gpu_attention(Backend *backend, const AttentionOp *op) {
         .rope = coded ? op->input->rope : NULL,
         .rotated = tiling->heads.size - tiling->heads.unrotated,
     };
+    if (sparse_attend(gpu, &args, op->selection))
+        return;
     for (TileKind kind = 0; kind < TILE_KINDS; kind++) {
         if (tiling->piece_counts[kind] == 0)
             continue;
@@ -357,6 +360,27 @@ void gpu_multiply_rows(Gpu *gpu, void *output, int width, const void *input, con
                            &(Source){input}, matrix, 1);
     else
         gpu_multiply(gpu, (Product){output, type, width, input, *matrix, gpu->rows});
+}
+
+void gpu_multiply_to_floats(Gpu *gpu, float *output, const void *input, const Matrix *matrix) {
+    if (!can_multiply(gpu, matrix))
+        return;
+    const SkinnyArgs args = {
+        .kind = SKINNY_STORE,
+        .count = gpu->rows,
+        .cols = matrix->cols,
+        .input = input,
+        .weights = {matrix->data},
+        .output = output,
+        .width = matrix->rows,
+    };
+    if (is_skinny(gpu, gpu->rows, matrix, 1, DTYPE_F32, false))
+        multiply_skinny(gpu, args, matrix, 1);
+    else if (any_quantized(matrix, 1))
+        quantized_multiply(gpu, (Product){output, DTYPE_F32, matrix->rows, .count = gpu->rows},
+                           &(Source){input}, matrix, 1);
+    else
+        gpu_multiply(gpu, (Product){output, DTYPE_F32, matrix->rows, input, *matrix, gpu->rows});
 }
 
 void gpu_sum_over_ranks(Gpu *gpu, float *values, size_t count) {

@@ -21,6 +21,9 @@ cuda_kernel_names += ['experts/grouped', 'experts/grouped_hopper', 'experts/rout
 cuda_host_sources += files('latent/latent.c')
 cuda_kernel_names += ['latent/attend', 'latent/products', 'latent/rows']
 
+cuda_host_sources += files('sparse/sparse.c', 'streams/streams.c')
+cuda_kernel_names += ['sparse/attention', 'sparse/index', 'streams/junction', 'streams/ngrams']
+
 cuda_wanted = get_option('cuda')
 cuda_home = run_command('sh', '-c', 'echo "${CUDA_HOME:-/usr/local/cuda}"', check: true)
 nvcc = find_program(cuda_home.stdout().strip() / 'bin/nvcc', 'nvcc', '/usr/local/cuda/bin/nvcc',

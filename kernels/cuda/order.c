@@ -17,7 +17,10 @@ static size_t widest_input(const Limits *limits) {
     const Recurrence *shape = &limits->recurrence;
     const int mixed = MAX(limits->heads.query * MAX(limits->heads.size, limits->latent.value_size),
                           shape->groups * shape->heads * shape->value_size);
-    return MAX(MAX(limits->hidden, limits->intermediate), MAX(mixed, limits->widest_projected));
+    const int joined = MAX(MAX(limits->streams.count * limits->hidden, limits->streams.rank),
+                           limits->ngrams.heads * limits->ngrams.width);
+    return MAX(MAX(MAX(limits->hidden, limits->intermediate), joined),
+               MAX(mixed, limits->widest_projected));
 }
 
 static size_t widest_output(const Limits *limits) {
@@ -27,7 +30,8 @@ static size_t widest_output(const Limits *limits) {
         2 * shape->groups * (shape->key_size + shape->heads * (shape->value_size + 1));
     const int mixed = MAX(heads, signals + 16 * MAX_INPUT_PARTS);
     const int mlp = MAX(2 * limits->intermediate, ROUND_UP(limits->mixture.experts, 16));
-    return MAX(MAX(mixed, mlp), MAX(limits->hidden, limits->vocab_shard));
+    return MAX(MAX(mixed, mlp),
+               MAX(MAX(limits->streams.count, 1) * limits->hidden, limits->vocab_shard));
 }
 
 size_t gpu_trial_bytes(const Limits *limits) {

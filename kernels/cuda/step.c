@@ -31,6 +31,9 @@ void gpu_begin_step(Backend *backend, const Batch *batch) {
     assert(gpu->begun - gpu->polled < STEPS_IN_FLIGHT);
     const Flight *flight = &gpu->flights[gpu->begun++ % STEPS_IN_FLIGHT];
     gpu->rows = tiling_padded_rows(batch->row_count, gpu->limits.max_rows);
+    gpu->last_position = 0;
+    for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++)
+        gpu->last_position = MAX(gpu->last_position, span->first_position + span->length - 1);
     gpu->pick_count = batch->pick_count;
     gpu->top_count = batch->top_count;
     gpu->max_depth = batch->max_depth;

@@ -20,3 +20,9 @@ if have_emulator
   executable('bench_latents_emulated', 'latents.c', latent_layer_sources,
              dependencies: [ops_deps, emulated_cuda_kernels])
 endif
+executable('bench_streams', 'streams.c', flash_sources,
+           dependencies: [ops_deps, cuda_kernels, openmp])
+if have_emulator
+  executable('bench_streams_emulated', 'streams.c', flash_sources,
+             dependencies: [ops_deps, emulated_cuda_kernels])
+endif

@@ -84,7 +84,9 @@ def test_the_cuda_side_on_the_emulator(tmp_path):
     if not (BUILD / "tests/bench/bench_ops_emulated").exists():
         pytest.skip("the emulator is built only with the CUDA Toolkit, on x86-64")
     rows = "--match=^(8B step: decode 1|1B, batch 1: idle|decode .* FP8 cache|decode sparse .*96)$"
+    rows += "|^(gated streams, 1 row|decode (index|selected attention), 1 x 32768)$"
     figures = bench(tmp_path, rows, device="emulator")
+    assert figures["decode index, 1 x 32768"]["value"] > 0
     assert figures["decode attention, 64 x 2048, FP8 cache"]["value"] > 0
     assert figures["decode sparse latent attention, 64 x 4096"]["value"] > 0
     assert figures["8B step: decode 1"]["value"] > 0

@@ -47,6 +47,7 @@ def draft_counts(server):
         ("mistral", 2, "--no-async-scheduling"),
         ("nemotron_h", 2, "--state-snapshot-interval=16"),
         ("qwen3_next", 1, "--enable-return-routed-experts"),
+        ("qwen4_exp", 2, "--ngram-table=file"),
     ],
 )
 def test_the_bits_are_those_of_plain_decoding(small_model, variant, ranks, more):

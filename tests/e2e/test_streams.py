@@ -5,6 +5,7 @@ test_families.py and test_hybrids.py hold the family to all that the others prom
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -13,7 +14,7 @@ import transformers
 import weights
 from models import Oracle, config_of, random_ids, random_model, save_model
 from safetensors.torch import save_file
-from server import Server, refusal
+from server import Server, refusal, rouse
 from test_oracle import check_against
 from weights import FLAGS, PROMPT, SETTINGS, cold_start, probe, read_tensors, write_folder
 from wire import Client, pb
@@ -257,3 +258,30 @@ def test_dummy_weights(folder):
 )
 def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, words):
     assert words in refusal(folder, "--hf-overrides", json.dumps(changes))
+
+
+def test_inspect_plans_the_real_sizes(tmp_path):
+    config = transformers.AutoConfig.for_model(
+        "qwen4_exp_text",
+        **{"hidden_size": 2560, "num_hidden_layers": 48, "num_attention_heads": 24},
+        **{"moe_intermediate_size": 640, "shared_expert_intermediate_size": 640},
+        **{"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128},
+        **{"indexer_budget": 2048, "indexer_compress_ratio": 4, "linear_num_value_heads": 48},
+        **{"ple_layer_ids": [2], "split_ngram_parts": 128, "eos_token_id": 248044},
+        rope_parameters={"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        dtype="bfloat16",
+    )
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    total = 2 * model.num_parameters() / 2**30
+
+    def plan(*flags):
+        done = rouse("inspect", tmp_path, "--device-memory=512G", "--skip-tokenizer-init", *flags)
+        assert done.returncode == 0, done.stderr
+        kinds = "weights", "n-grams"
+        return [sum(map(float, re.findall(rf"([\d.]+) GiB of {k}", done.stdout))) for k in kinds]
+
+    assert plan("--ngram-table=device") == pytest.approx([total, 95.4], abs=0.2)
+    assert plan() == pytest.approx([total - 95.4, 95.4], abs=0.2)
+    assert plan("-tp=4", FILE, "--quantization=fp8")[1] == pytest.approx(95.4, abs=0.2)

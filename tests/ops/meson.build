@@ -86,6 +86,16 @@ test('cuda_latents',
   suite: 'gpu',
   kwargs: tap,
 )
+flash_sources = files('flash.c')
+streams_sources = files('test_streams.c') + flash_sources
+test('cpu_streams', executable('test_cpu_streams', streams_sources, dependencies: ops_deps),
+     kwargs: tap)
+test('cuda_streams',
+  executable('test_cuda_streams', streams_sources, c_args: '-DON_CUDA',
+             dependencies: [ops_deps, cuda_kernels]),
+  suite: 'gpu',
+  kwargs: tap,
+)
 cuda_experts_sources = files('test_cuda_experts.c') + mixture_sources
 test('cuda_experts',
   executable('test_cuda_experts', cuda_experts_sources, dependencies: [ops_deps, cuda_kernels]),

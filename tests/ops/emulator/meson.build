@@ -59,6 +59,7 @@ if have_emulator
                            'emulated_weights': cuda_weights_sources, 'emulated_kv': cuda_kv_sources,
                            'emulated_recurrence': cuda_recurrence_sources,
                            'emulated_latents': cuda_latents_sources,
+                           'emulated_streams': streams_sources,
                            'emulated_experts': cuda_experts_sources,
                            'emulated_quantized': cuda_quantized_sources}
     test(name,

@@ -12,6 +12,7 @@ from .kernels import Attention, Batch, Kernel, Linear, PeerKernel, Step
 from .latents import LATENT_KERNELS
 from .recurrence import RECURRENT_KERNELS
 from .serving import Cost, Idle, Launch, Serving
+from .streams import STREAM_KERNELS
 
 CEILINGS = (
     Ceiling(READ_CEILING, "GB/s", "read_rates"),
@@ -156,4 +157,5 @@ PARTS = (
     *EXPERTS_PARTS,
     Part("recurrence", "A recurrent layer", RECURRENT_KERNELS),
     Part("latents", "Latent attention", LATENT_KERNELS),
+    Part("streams", "Residual streams and sparse attention", STREAM_KERNELS),
 )
