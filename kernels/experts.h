@@ -77,4 +77,5 @@ struct ExpertsOp {
     Experts shared;           // one at most
     const float *shared_gate; // [hidden]: its output is weighed by sigmoid(this x); or NULL
     const float *input;       // [rows][hidden], if x is not made from the residual; else NULL
+    float limit;              // as GatedInputOp's
 };

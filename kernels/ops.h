@@ -112,7 +112,12 @@ typedef struct {
     int value_size; // of a head's output
 } Latent;
 
-typedef enum { RECURRENCE_NONE, RECURRENCE_MAMBA2, RECURRENCE_DELTA } RecurrenceKind;
+typedef enum {
+    RECURRENCE_NONE,
+    RECURRENCE_MAMBA2,
+    RECURRENCE_DELTA,
+    RECURRENCE_KIMI
+} RecurrenceKind;
 
 // This rank's share of each recurrent layer: whole groups of heads that share a key and a query.
 typedef struct {
@@ -120,8 +125,9 @@ typedef struct {
     int groups; // perhaps 0
     int heads;  // in a group
     int key_size, value_size;
-    int taps;          // of the convolutions: 2 to 4
-    bool sigmoid_gate; // on the output, in place of SiLU
+    int taps;              // of the convolutions: 2 to 4
+    bool sigmoid_gate;     // on the output, in place of SiLU
+    float least_log_decay; // Kimi's; or 0 for no bound
 } Recurrence;
 
 // The sizes of the layers of experts; all 0 without any.
@@ -241,6 +247,7 @@ typedef struct {
     const float *residual;
     Norm norm;
     Linear gate, up;
+    float limit; // unless 0, gate x is capped at this, and up x kept within it on both sides
 } GatedInputOp;
 
 // residual += bias + the sum over ranks of matrix input. Each rank holds some of the columns, and

@@ -1,5 +1,5 @@
-// The mixers that keep a fixed state for each sequence, Mamba2 and the gated delta net, as two
-// operations of the table. A sublayer is project_input, recur and project_add.
+// The mixers that keep a fixed state for each sequence, Mamba2, the gated delta net and Kimi delta
+// attention, as two operations of the table. A sublayer is project_input, recur and project_add.
 #pragma once
 
 #include "kernels/ops.h"
@@ -11,11 +11,12 @@ enum { MAX_INPUT_PARTS = 6, MAX_TAPS = 4 };
 // The parts' products with the normalized residual, side by side. Each part's rows are a multiple
 // of 16, and it has no bias. With no parts it does nothing.
 struct ProjectInputOp {
-    void *output; // [rows][the sum of the parts' rows]
+    void *output; // [rows][the sum of the parts' rows, and `spare`]
     const float *residual;
     Norm norm;
     Matrix parts[MAX_INPUT_PARTS];
     int count;
+    int spare; // columns that are left as they are; a multiple of 16
 };
 
 typedef enum {
@@ -23,8 +24,8 @@ typedef enum {
     SIGNAL_KEY,      // the same; B
     SIGNAL_VALUE,    // value_size for each head; x
     SIGNAL_GATE,     // the same; z
-    SIGNAL_STEP,     // one for each head; dt, or the delta net's a
-    SIGNAL_STRENGTH, // the same, in the delta net alone; b
+    SIGNAL_STEP,     // one for each head; dt, or the delta net's a. Kimi has key_size, its f
+    SIGNAL_STRENGTH, // one for each head, but not in Mamba2; b
     SIGNAL_COUNT,
     CONVOLVED_SIGNALS = SIGNAL_GATE,
 } Signal;
@@ -51,6 +52,8 @@ typedef struct {
 //   delta net  q and k are divided by sqrt(their sum of squares + 1e-6), and q by sqrt(key_size)
 //              S = decay S;  S += k (sigmoid(strength) (v - S^T k))^T
 //              output = norm(S^T q) * silu(gate), over one head
+//   Kimi       a delta net with one head in a group, and a decay for each row of S. With a bound,
+//              decay = exp(least_log_decay sigmoid(exp(rate) (step + step_bias)))
 //
 // All arrays start at this rank's first group, and are aligned only to their type. With no groups
 // it does nothing.
@@ -61,7 +64,12 @@ struct RecurOp {
     Columns signals[SIGNAL_COUNT];
     void *states; // this layer's records, of state_record_bytes each, in the back end's own layout
     Convolution convolutions[CONVOLVED_SIGNALS];
-    const float *rates, *step_biases; // [groups][heads]; A_log and dt_bias
-    const float *skips;               // the same, in Mamba2 alone; D
+    const float *rates, *step_biases; // [groups][heads], or as the steps; A_log and dt_bias
+    const float *skips;               // [groups][heads], in Mamba2 alone; D
     Norm norm; // Mamba2's has [groups][heads][value_size] weights, the delta net's [value_size]
 };
+
+// The steps that a group has for each token.
+static inline int recurrence_steps(const Recurrence *shape) {
+    return shape->kind == RECURRENCE_KIMI ? shape->key_size : shape->heads;
+}

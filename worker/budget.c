@@ -29,13 +29,16 @@ static Recurrence recurrence_of(const ModelConfig *config, const Shard *shard) {
     const RecurrenceConfig *whole = &config->recurrence;
     if (whole->layers == 0)
         return (Recurrence){RECURRENCE_NONE};
-    return (Recurrence){config->family == FAMILY_NEMOTRON_H ? RECURRENCE_MAMBA2 : RECURRENCE_DELTA,
+    return (Recurrence){config->family == FAMILY_NEMOTRON_H  ? RECURRENCE_MAMBA2
+                        : config->family == FAMILY_GLM5_NEXT ? RECURRENCE_KIMI
+                                                             : RECURRENCE_DELTA,
                         shard->groups.count,
                         whole->heads / whole->groups,
                         whole->key_size,
                         whole->value_size,
                         whole->taps,
-                        whole->sigmoid_gate};
+                        whole->sigmoid_gate,
+                        whole->least_log_decay};
 }
 
 Limits budget_limits(const Budget *budget, const Device *device, const Worker__Setup *setup,
@@ -82,7 +85,7 @@ Limits budget_limits(const Budget *budget, const Device *device, const Worker__S
         .ngrams = {config->ngrams.order, config->ngrams.heads, config->ngrams.width,
                    config->ngrams.taps},
         .latent = {config->latent.size, config->latent.value_size},
-        .widest_projected = config->latent.query_rank,
+        .widest_projected = MAX(config->latent.query_rank, config->recurrence.key_size),
     };
 }
 

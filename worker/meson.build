@@ -8,7 +8,7 @@ worker_core = declare_dependency(
     'layers/taps.c',
     'layers/index.c', 'layers/ngrams.c', 'layers/streams.c', 'models/qwen4_exp.c',
     'weights/table.c', 'weights/table_file.c',
-    'layers/latent.c', 'models/deepseek_v3.c',
+    'layers/latent.c', 'models/deepseek_v3.c', 'models/glm5_next.c',
     'layers/attention.c', 'layers/experts.c', 'layers/kv_cache.c', 'layers/recurrent.c',
     'layers/mlp.c', 'layers/parts.c', 'layers/rope.c', 'layers/shard.c',
     'models/llama.c', 'models/mistral.c', 'models/model.c', 'models/phi3.c', 'models/qwen2.c',

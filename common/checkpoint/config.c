@@ -26,6 +26,7 @@ static const struct {
     [FAMILY_QWEN3_MOE] = {"qwen3_moe", 32768, 4, 0, WINDOW_SWITCHED_ALL, 4096, 1e-6, 1, 1e4},
     [FAMILY_NEMOTRON_H] = {"nemotron_h", 4096, 8, 128, WINDOW_NEVER, 0, 1e-5},
     [FAMILY_DEEPSEEK_V3] = {"deepseek_v3", 4096, .norm_epsilon = 1e-6},
+    [FAMILY_GLM5_NEXT] = {"glm5_next", 1 << 20, .norm_epsilon = 1e-5},
     [FAMILY_QWEN3_NEXT] = {"qwen3_next", 32768, 2, 256, WINDOW_NEVER, 0, 1e-6, 0.25, 1e4},
     [FAMILY_QWEN3_5] = {"qwen3_5", 32768, 4, 256, WINDOW_NEVER, 0, 1e-6, 0.25, 1e4},
     [FAMILY_QWEN3_5_MOE] = {"qwen3_5_moe", 32768, 2, 256, WINDOW_NEVER, 0, 1e-6, 0.25, 1e4},
@@ -59,6 +60,8 @@ const char *config_difference(const ModelConfig *a, const ModelConfig *b) {
         {a->quantization.zero_offset == b->quantization.zero_offset, "GPTQ checkpoint_format"},
         {same_rope(&a->rope, &b->rope) && a->unrotated == b->unrotated, "rope settings"},
         {a->latent.adjacent == b->latent.adjacent, "rope_interleave"},
+        {a->swiglu_limit == b->swiglu_limit, "swiglu_limit"},
+        {a->recurrence.least_log_decay == b->recurrence.least_log_decay, "linear_lower_bound"},
         {a->mixture.per_token == b->mixture.per_token, "num_experts_per_tok"},
         {a->mixture.renormalizes == b->mixture.renormalizes, "norm_topk_prob"},
         {a->mixture.scale == b->mixture.scale, "routed_scaling_factor"},
@@ -79,13 +82,22 @@ const char *family_name(Family family) {
     return families[family].name;
 }
 
+// Whether a model_type is that of a multimodal model, or of its text part.
+static bool may_be_wrapped(const char *type) {
+    static const char *const starts[] = {"glm5_next", "qwen3_5", "qwen4_exp"};
+    for (size_t i = 0; type && i < COUNT_OF(starts); i++)
+        if (strncmp(type, starts[i], strlen(starts[i])) == 0)
+            return true;
+    return false;
+}
+
 static void read_family(ModelConfig *config, Fields *file) {
     const char *name = fields_string(file, "model_type", "");
     char known[256] = "";
     for (Family family = 0; family < FAMILY_COUNT; family++) {
         const size_t length = strlen(families[family].name);
         if (strncmp(name, families[family].name, length) == 0 &&
-            (!name[length] || (family >= FAMILY_QWEN3_5 && strcmp(name + length, "_text") == 0))) {
+            (!name[length] || (may_be_wrapped(name) && strcmp(name + length, "_text") == 0))) {
             config->wrapped = fields_get(file, "text_config") != NULL;
             config->family = family;
             return;
@@ -218,8 +230,7 @@ static void lift_text_config(json_t *root) {
 static json_t *read_config_file(const char *dir, const char *overrides, Error *err) {
     json_t *root = model_file_read(dir, "config.json", err);
     const char *type = json_string_value(json_object_get(root, "model_type"));
-    const bool wrapped = type && (strncmp(type, "qwen3_5", strlen("qwen3_5")) == 0 ||
-                                  strcmp(type, "qwen4_exp") == 0);
+    const bool wrapped = may_be_wrapped(type);
     if (wrapped)
         lift_text_config(root);
     if (!root || !overrides || !*overrides)
@@ -257,6 +268,10 @@ bool config_load(ModelConfig *config, const char *dir, const char *overrides, Er
         config_read_gated_streams(config, &file);
         config_read_mean_index(config, &file);
         config_read_ngrams(config, &file);
+    }
+    if (config->family == FAMILY_GLM5_NEXT) {
+        config_read_balanced_streams(config, &file);
+        config_read_learned_index(config, &file);
     }
     const char *epsilon =
         config->family == FAMILY_NEMOTRON_H ? "layer_norm_epsilon" : "rms_norm_eps";

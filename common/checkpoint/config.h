@@ -16,6 +16,7 @@ typedef enum {
     FAMILY_QWEN3_MOE,
     FAMILY_NEMOTRON_H,
     FAMILY_DEEPSEEK_V3,
+    FAMILY_GLM5_NEXT,
     FAMILY_QWEN3_NEXT,
     FAMILY_QWEN3_5,
     FAMILY_QWEN3_5_MOE,
@@ -43,7 +44,8 @@ typedef struct {
 typedef struct {
     enum { MIXER_NONE, MIXER_ATTENTION, MIXER_RECURRENT } mixer;
     enum { FEED_NONE, FEED_MLP, FEED_EXPERTS } feed;
-    bool has_ngrams; // it begins with a table of them
+    bool has_ngrams;   // it begins with a table of them
+    bool shares_index; // its attention selects the keys that the last one before it did
 } LayerKind;
 
 // All 0 for a model without experts.
@@ -64,7 +66,8 @@ typedef struct {
     int key_size, value_size;
     int taps;
     bool convolution_bias;
-    bool sigmoid_gate; // on the output, in place of SiLU
+    bool sigmoid_gate;     // on the output, in place of SiLU
+    float least_log_decay; // of Kimi delta attention; or 0 for no bound
 } RecurrenceConfig;
 
 // All 0 for a model with one residual stream. Streams are gated, or balanced.
@@ -113,7 +116,8 @@ typedef struct {
     int unrotated; // channels of a head that position does not turn
     int max_length;
     float norm_epsilon;
-    bool tied; // the head is the embedding
+    float swiglu_limit; // or 0
+    bool tied;          // the head is the embedding
     bool attention_bias, mlp_bias;
     bool gated_attention; // q_proj also has a gate for each output of a head
     RopeConfig rope;

@@ -1,7 +1,7 @@
 // Reads what kinds of layers a model has, and the sizes of their experts and recurrences.
 #include "common/checkpoint/config_parts.h"
 
-enum { MOST_EXPERTS = 1024, MOST_PER_TOKEN = 32, MOST_STATE_CHANNELS = 512 };
+enum { MOST_EXPERTS = 1024, MOST_PER_TOKEN = 32 };
 
 static bool is(const char *text, const char *word) {
     return text && strcmp(text, word) == 0;
@@ -90,6 +90,8 @@ static void read_kinds(ModelConfig *config, Fields *file) {
     for (int i = 0; i < config->layers; i++)
         config->kinds[i] =
             (LayerKind){MIXER_ATTENTION, has_experts(config, file, i) ? FEED_EXPERTS : FEED_MLP};
+    if (config->family == FAMILY_GLM5_NEXT)
+        config_read_glm_kinds(config, file);
     config->gated_attention = config->family >= FAMILY_QWEN3_NEXT;
     if (config->gated_attention)
         read_delta_mixers(config, file);
@@ -121,12 +123,12 @@ static void read_nemotron_router(MixtureConfig *mixture, int hidden, Fields *fil
 }
 
 // The shared experts are one wide one.
-static void read_deepseek_router(MixtureConfig *mixture, Fields *file) {
+static void read_deepseek_router(MixtureConfig *mixture, Fields *file, bool usually_grouped) {
     mixture->shared_width =
         mixture->width * fields_int(file, "n_shared_experts", 1, 1, MAX_WIDTH / mixture->width);
     mixture->scale = 2.5F;
-    mixture->groups = 8;
-    mixture->top_groups = 4;
+    mixture->groups = usually_grouped ? 8 : 1;
+    mixture->top_groups = usually_grouped ? 4 : 1;
     read_sigmoid_router(mixture, file);
     expect_text(file, "scoring_func", "sigmoid");
     expect_text(file, "topk_method", "noaux_tc");
@@ -152,7 +154,7 @@ static void read_mixture(ModelConfig *config, Fields *file) {
     if (family == FAMILY_NEMOTRON_H)
         read_nemotron_router(mixture, config->hidden, file);
     else if (family_has_latents(family))
-        read_deepseek_router(mixture, file);
+        read_deepseek_router(mixture, file, family == FAMILY_DEEPSEEK_V3);
     else if (family >= FAMILY_QWEN3_NEXT)
         mixture->shared_width =
             fields_int(file, "shared_expert_intermediate_size", REQUIRED, 1, MAX_WIDTH);
@@ -215,7 +217,9 @@ void config_read_layers(ModelConfig *config, Fields *file) {
         return;
     recurrence->sigmoid_gate = config->family == FAMILY_QWEN4_EXP &&
                                is(fields_string(file, "output_gate_type", ""), "sigmoid");
-    (is_nemotron ? read_mamba : read_delta_net)(recurrence, file);
+    (is_nemotron                          ? read_mamba
+     : config->family == FAMILY_GLM5_NEXT ? config_read_kimi
+                                          : read_delta_net)(recurrence, file);
     if (recurrence->heads % recurrence->groups != 0)
         FIELDS_FAIL(file, CODE_INVALID_ARGUMENT,
                     "the recurrent layers' %d heads do not make %d equal groups", recurrence->heads,

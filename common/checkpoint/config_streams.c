@@ -43,6 +43,9 @@ void config_read_learned_index(ModelConfig *config, Fields *file) {
     index->heads = fields_int(file, "index_n_heads", 32, 1, MOST_INDEX_HEADS);
     index->size = fields_int(file, "index_head_dim", 128, 2, MOST_INDEX_SIZE);
     read_pools(index, file, "index_kpool", 16, "index_topk", 2048);
+    if (index->heads * index->size % 16 != 0)
+        FIELDS_FAIL(file, CODE_UNIMPLEMENTED,
+                    "index_n_heads times index_head_dim must be a multiple of 16");
     if (!fields_bool(file, "index_kpool_always_select_tail", true))
         FIELDS_FAIL(file, CODE_UNIMPLEMENTED, "index_kpool_always_select_tail must be true");
 }
@@ -100,6 +103,9 @@ const char *config_streams_difference(const ModelConfig *a, const ModelConfig *b
     if (a->index.pool != b->index.pool || a->index.budget != b->index.budget ||
         a->index.heads != b->index.heads)
         return "settings of sparse attention";
+    for (int i = 0; i < MIN(a->layers, b->layers); i++)
+        if (a->kinds[i].shares_index != b->kinds[i].shares_index)
+            return "indexer_types";
     if (a->recurrence.sigmoid_gate != b->recurrence.sigmoid_gate)
         return "output_gate_type";
     return a->ngrams.eos != b->ngrams.eos ? "eos_token_id" : NULL;

@@ -26,7 +26,9 @@ static inline size_t record_floats(const Recurrence *shape) {
 }
 
 // What the scan needs of one token and group: the query, the key, and for each head the decay and
-// the weight of the value.
+// the weight of the value. Kimi's decay is 1, and is followed by each channel's, and by the key
+// times those.
 static inline size_t token_floats(const Recurrence *shape) {
-    return ROUND_UP(2 * ((size_t)shape->key_size + shape->heads), PANEL / 2);
+    const size_t pairs = shape->kind == RECURRENCE_KIMI ? 2 : 1;
+    return ROUND_UP(2 * (pairs * shape->key_size + shape->heads), PANEL / 2);
 }

@@ -71,6 +71,12 @@ DEVICE float silu(float x) {
     return __fdividef(x, 1 + fast_exp2(-LOG2_E * x));
 }
 
+// With GatedInputOp's limit. NaN stays NaN.
+DEVICE float swiglu(float gate, float up, float limit) {
+    const float most = limit > 0 ? limit : INFINITY;
+    return silu(gate > most ? most : gate) * (fabsf(up) > most ? copysignf(most, up) : up);
+}
+
 struct Eight {
     float at[8];
 };

@@ -104,6 +104,7 @@ typedef struct {
     const uint16_t *fused; // [count][gate, up][width]
     const float *gate_bias, *up_bias;
     int count, width;
+    float limit;
 } ActivateArgs;
 
 typedef struct {
@@ -192,6 +193,7 @@ typedef struct {
     HeadOutput heads;
     bool in_order; // one warp sums all of a row, and results are rounded as after cuBLASLt
     int outputs;   // if not 0, SKINNY_HEADS fills only so many columns of the width
+    float limit;   // of SKINNY_GATE
 } SkinnyArgs;
 
 // Whether the kernel can normalize such an input itself. Any other has up to MAX_SKINNY_ROWS rows.

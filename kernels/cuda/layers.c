@@ -280,6 +280,7 @@ void gpu_gated_input(Backend *backend, const GatedInputOp *op) {
             .biases = {op->gate.bias, op->up.bias},
             .output = op->output,
             .width = width,
+            .limit = op->limit,
         };
         multiply_skinny(gpu, args, parts, 2);
         return;
@@ -287,7 +288,7 @@ void gpu_gated_input(Backend *backend, const GatedInputOp *op) {
     project(gpu, &input, parts, 2, 2 * width);
     const ActivateArgs activation = {limits->type,  op->output,  gpu->workspace.scratch,
                                      op->gate.bias, op->up.bias, gpu->rows,
-                                     width};
+                                     width,         op->limit};
     // The next product will likely want FP8 too, and only it knows with which scales.
     if (parts[0].encoding.codes == CODES_E4M3)
         gpu->put_off = activation;
@@ -310,7 +311,7 @@ void gpu_project_input(Backend *backend, const ProjectInputOp *op) {
     Gpu *gpu = (Gpu *)backend;
     const Limits *limits = &gpu->limits;
     const NormInput input = {.residual = op->residual, .norm = op->norm, .hidden = limits->hidden};
-    int width = 0;
+    int width = op->spare;
     for (int i = 0; i < op->count; width += op->parts[i++].rows)
         if (!can_multiply(gpu, &op->parts[i]))
             return;

@@ -55,7 +55,7 @@ static __global__ void __launch_bounds__(FLAT_THREADS) activate_rows(const Activ
     add_bias(up, args.up_bias, at.col);
 #pragma unroll
     for (int i = 0; i < 8; i++)
-        up.at[i] *= silu(gate.at[i]);
+        up.at[i] = swiglu(gate.at[i], up.at[i], args.limit);
     store_eight(args.type, args.output + at.row * args.width + at.col, up);
 }
 

@@ -64,7 +64,7 @@ DEVICE void finish(const SkinnyArgs &job, int unit, const Unit &at, int row, flo
     low = (job.in_order ? widen(TYPE, narrow(TYPE, low)) : low) + biases.low;
     high = (job.in_order ? widen(TYPE, narrow(TYPE, high)) : high) + biases.high;
     if (job.kind == SKINNY_GATE) {
-        ((uint16_t *)job.output)[start + at.low] = narrow(TYPE, silu(low) * high);
+        ((uint16_t *)job.output)[start + at.low] = narrow(TYPE, swiglu(low, high, job.limit));
         return;
     }
     const int size = job.heads.heads.size, first_channel = at.low & (size - 1);

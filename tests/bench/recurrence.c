@@ -8,12 +8,13 @@
 #include "tests/ops/mixer.h"
 #include "tests/ops/random.h"
 
-static const char usage[] = "usage: bench_recurrence cpu|cuda SECONDS mamba2|delta SHAPE BATCH\n"
-                            "Prints, as JSON, the seconds that one layer takes in bfloat16: "
-                            "\"recur\" alone, and the whole\n"
-                            "\"sublayer\" with both projections. Each is timed for about SECONDS.\n"
-                            "  SHAPE  LAYERS,HIDDEN,GROUPS,HEADS_IN_A_GROUP,KEY_SIZE,VALUE_SIZE\n"
-                            "  BATCH  SEQUENCES,NEW_TOKENS\n";
+static const char usage[] =
+    "usage: bench_recurrence cpu|cuda SECONDS mamba2|delta|kimi SHAPE BATCH\n"
+    "Prints, as JSON, the seconds that one layer takes in bfloat16: "
+    "\"recur\" alone, and the whole\n"
+    "\"sublayer\" with both projections. Each is timed for about SECONDS.\n"
+    "  SHAPE  LAYERS,HIDDEN,GROUPS,HEADS_IN_A_GROUP,KEY_SIZE,VALUE_SIZE\n"
+    "  BATCH  SEQUENCES,NEW_TOKENS\n";
 
 enum { TURNS = 5, MAX_REPEATS = 1000, MAX_SIZE = 1 << 16, NOISE_ROWS = 16 };
 
@@ -203,15 +204,17 @@ static bool parse(Bench *bench, int argc, char **argv) {
     bench->seconds = strtod(argv[2], NULL);
     shape->kind = strcmp(argv[3], "mamba2") == 0  ? RECURRENCE_MAMBA2
                   : strcmp(argv[3], "delta") == 0 ? RECURRENCE_DELTA
+                  : strcmp(argv[3], "kimi") == 0  ? RECURRENCE_KIMI
                                                   : RECURRENCE_NONE;
     return (bench->cuda || strcmp(argv[1], "cpu") == 0) && bench->seconds > 0 &&
            shape->kind != RECURRENCE_NONE && parse_sizes(sizes, COUNT_OF(sizes), argv[4]) &&
            parse_sizes(batch, COUNT_OF(batch), argv[5]) &&
+           (shape->kind != RECURRENCE_KIMI || shape->heads == 1) &&
            plan->sequences <= MAX_SIZE / bench->new_tokens;
 }
 
 int main(int argc, char **argv) {
-    Bench bench = {.plan = {{.taps = MAX_TAPS}, DTYPE_BF16}};
+    Bench bench = {.plan = {{.taps = MAX_TAPS, .least_log_decay = -5}, DTYPE_BF16}};
     if (!parse(&bench, argc, argv)) {
         fputs(usage, stderr);
         return 2;

@@ -122,12 +122,35 @@ FLASH_NEXT = {
     "split_ngram_parts": 8,
 }
 MIXED["qwen4_exp"] = ("qwen4_exp_text", FLASH_NEXT)
+GLM = {
+    **{key: value for key, value in DEEPSEEK.items() if "rope" not in key and "dense" not in key},
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "full_attention", "linear_attention"],
+    "indexer_types": ["full", "full", "shared", "full"],
+    "mlp_layer_types": ["dense", "sparse", "dense", "sparse"],
+    "swiglu_limit": 1.5,
+    "linear_num_heads": 3,
+    "linear_head_dim": 32,
+    "index_n_heads": 24,
+    "index_head_dim": 16,
+    "index_topk": 24,
+    "index_kpool": 4,
+    "pad_token_id": None,
+}
+MIXED["glm5_next"] = ("glm5_next", GLM)
 HYBRIDS = ["nemotron_h", "qwen3_next", "qwen3_5", "qwen3_5_moe"]
+
+
+def model_class(config):
+    """GLM has a head only in its multimodal form."""
+    if config.model_type == "glm5_next":
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def random_model(config):
     """Every tensor is random, norms and biases too."""
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = model_class(config).from_config(config)
     generator = torch.Generator().manual_seed(0)
     adds_one = config.model_type.startswith(("qwen3_next", "qwen3_5", "qwen4_exp"))
     biases = [item for item in model.named_buffers() if item[0].endswith("correction_bias")]
@@ -146,7 +169,12 @@ def random_model(config):
 
 def config_of(variant, **changes):
     family, settings = (VARIANTS | MIXED)[variant]
-    return transformers.AutoConfig.for_model(family, **{**SIZES, **settings, **changes})
+    settings = {**SIZES, **settings, **changes}
+    if family == "glm5_next":
+        vision = {"depth": 1, "num_heads": 1, "patch_size": 2, "out_hidden_size": 16}
+        widths = {"hidden_size": 16, "intermediate_size": 16, "projection_intermediate_size": 16}
+        settings = {"text_config": settings, "vision_config": vision | widths}
+    return transformers.AutoConfig.for_model(family, **settings)
 
 
 def save_model(folder, variant, dtype=torch.float32, **changes):
@@ -177,7 +205,7 @@ def random_ids(count, seed=0, vocab=VOCAB):
 
 class Oracle:
     def __init__(self, folder):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+        self.model = model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager"
         )
         # transformers puts a floor under Mamba's step in prefill. The model's own code has none.

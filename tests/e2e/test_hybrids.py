@@ -13,7 +13,7 @@ PIECES = [1, 2, 17, 96, 143, 144, 145, 149]  # lengths of PROMPT's starts
 SMALL = ("--kv-cache-memory-bytes=16M", "--max-num-seqs=8", "--threads=1")
 
 
-@pytest.fixture(scope="module", params=["nemotron_h", "qwen3_next", "qwen4_exp"])
+@pytest.fixture(scope="module", params=["nemotron_h", "qwen3_next", "qwen4_exp", "glm5_next"])
 def folder(request, small_model):
     return small_model(request.param)
 

@@ -1,4 +1,4 @@
-"""Latent attention: its variants, its cache, and the matrices that it folds from the weights."""
+"""Latent attention: its variants, its cache and its folded matrices; and the rest of glm5_next."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 import weights
-from models import Oracle, edit_json, random_ids, save_model
+from models import Oracle, edit_json, model_class, random_ids, save_model
 from server import Server, refusal
 from test_inspect_families import FP8, inspect
 from test_oracle import check_against
@@ -79,16 +79,19 @@ def in_blocks(weight):
     return codes, scales, codes.float() * spread
 
 
+KEPT = r"visual|indexer|\.[fg]_[ab]_proj|\.b_proj"  # in floats
+
+
 def save_as_released(folder, source):
     """FP8 in blocks, with a prediction layer. Gives a checkpoint of the decoded weights."""
     tensors, decoded = read_tensors(source), read_tensors(source)
-    for name in [name for name in tensors if "_proj" in name]:
+    for name in [name for name in tensors if "_proj" in name and not re.search(KEPT, name)]:
         tensors[name], tensors[name + "_scale_inv"], decoded[name] = in_blocks(tensors[name])
-    last = json.loads((source / "config.json").read_text())["num_hidden_layers"] - 1
-    extra = f"model.layers.{last + 1}."
-    tensors |= {k.replace(f"model.layers.{last}.", extra): v for k, v in tensors.items()}
+    last = transformers.AutoConfig.from_pretrained(source).get_text_config().num_hidden_layers - 1
+    extra = f".layers.{last + 1}."
+    tensors |= {k.replace(f".layers.{last}.", extra): v for k, v in tensors.items()}
     for name in "enorm", "eh_proj", "embed_tokens", "shared_head.head":
-        tensors[f"{extra}{name}.weight"] = torch.ones(2, 2)
+        tensors[f"model{extra}{name}.weight"] = torch.ones(2, 2)
     write_folder(folder, tensors, source)
     blocks = {"activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
     edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", **blocks})
@@ -116,19 +119,21 @@ def test_quantized_online(tmp_path):
     check_sliced_and_dealt(source, rounded, "--quantization=mxfp4")
 
 
-def test_inspect_plans_the_real_model(tmp_path):
-    """transformers' defaults are DeepSeek-V3's sizes."""
-    config = transformers.AutoConfig.for_model("deepseek_v3", dtype="bfloat16")
+@pytest.mark.parametrize(("family", "heads"), [("deepseek_v3", 128), ("glm5_next", 64)])
+def test_inspect_plans_the_real_model(family, heads, tmp_path):
+    """transformers' defaults are the real sizes."""
+    config = transformers.AutoConfig.for_model(family, dtype="bfloat16")
     config.save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", quantization_config=FP8)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = model_class(config).from_config(config)
     expected = 0
     for name, tensor in model.named_parameters():
-        copies = 8 if "_a_proj" in name or "mlp.gate." in name else 1
-        expected += tensor.numel() * copies * (8.25 if "proj" in name else 16) / 8 / 2**30
+        copies = 8 if re.search(r"_a_proj|mlp\.gate\.|indexer|_hc\.", name) else 1
+        bits = 8.25 if "proj" in name and not re.search(KEPT, name) else 16
+        expected += tensor.numel() * copies * bits / 8 / 2**30 * ("visual" not in name)
     text = inspect(tmp_path, "--device-memory=141G", "-tp=8", "--skip-tokenizer-init")
-    assert "128 heads and a latent of 512" in text
+    assert f"{heads} heads and a latent of 512" in text
     shares = [float(size) for size in re.findall(r"([\d.]+) GiB of weights", text)]
     assert sum(shares) == pytest.approx(expected, abs=0.8)
 
@@ -146,6 +151,44 @@ def test_inspect_plans_the_real_model(tmp_path):
 )
 def test_refusals(folder, flag, words):
     assert words in refusal(folder, flag)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"indexer_types": ["full", "shared"] * 2}, "layer 1 shares an index, but no layer before"),
+        ({"mlp_layer_types": ["dense"]}, "mlp_layer_types[1] must be dense or sparse"),
+        ({"qk_rope_head_dim": 16}, "qk_rope_head_dim"),
+        ({"linear_head_dim": 24}, "linear_head_dim is 24"),
+    ],
+)
+def test_glm_s_refusals(small_model, changes, words):
+    assert words in refusal(small_model("glm5_next"), "--hf-overrides", json.dumps(changes))
+
+
+def test_glm_as_released(small_model, tmp_path):
+    """Its names, a prediction layer, and its older fields at the top of the config."""
+    source = small_model("glm5_next")
+    tensors, layer = read_tensors(source), "model.language_model.layers.0."
+    for name in "self_attn.k_conv1d.weight", "self_attn.f_a_proj.weight", "hc_attn_fn":
+        assert layer + name in tensors
+    assert any(name.startswith("model.visual.") for name in tensors)
+    tensors["model.language_model.layers.4.shared_head.norm.weight"] = torch.ones(2)
+    write_folder(tmp_path, tensors, source)
+    text = json.loads((source / "config.json").read_text())["text_config"]
+    flat = {k: v for k, v in text.items() if not k.startswith(("linear_", "indexer_types"))}
+    flat |= {"model_type": "glm5_next", "index_topk_pattern": "FFSF"}
+    flat["linear_attn_config"] = {"num_heads": 3, "head_dim": 32, "gate_lower_bound": None}
+    flat["layer_types"] = [kind.replace("deepseek_sparse", "full") for kind in flat["layer_types"]]
+    (tmp_path / "config.json").write_text(json.dumps(flat))
+    assert cold_start(tmp_path) == cold_start(source)
+    assert cold_start(source, '--hf-overrides={"index_topk": 512}') != cold_start(source)
+
+
+def test_glm_in_fp8_and_with_an_unbounded_decay(tmp_path):
+    sizes = {"hidden_size": 128, "v_head_dim": 64, "linear_lower_bound": None}
+    source = save_model(tmp_path / "source", "glm5_next", **sizes)
+    check_sliced_and_dealt(tmp_path / "model", save_as_released(tmp_path / "model", source))
 
 
 def test_a_reload_that_pairs_channels_otherwise_is_refused(folder, tmp_path):

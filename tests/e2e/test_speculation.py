@@ -48,6 +48,7 @@ def draft_counts(server):
         ("nemotron_h", 2, "--state-snapshot-interval=16"),
         ("qwen3_next", 1, "--enable-return-routed-experts"),
         ("qwen4_exp", 2, "--ngram-table=file"),
+        ("glm5_next", 1, "--state-snapshot-interval=16"),
     ],
 )
 def test_the_bits_are_those_of_plain_decoding(small_model, variant, ranks, more):

@@ -24,6 +24,8 @@ static float parameter(Parameter which, Signal signal, size_t index) {
 static int channels_of(const Recurrence *shape, Signal signal) {
     if (signal == SIGNAL_STRENGTH && shape->kind == RECURRENCE_MAMBA2)
         return 0;
+    if (signal == SIGNAL_STEP)
+        return recurrence_steps(shape);
     return signal <= SIGNAL_KEY    ? shape->key_size
            : signal <= SIGNAL_GATE ? shape->heads * shape->value_size
                                    : shape->heads;
@@ -72,13 +74,27 @@ static void read_signal(double *out, const MixerPlan *plan, int sequence, int po
     }
 }
 
+static double step_of(const Recurrence *shape, double *const signals[], int group, int member,
+                      int channel) {
+    const int own = shape->kind == RECURRENCE_KIMI ? channel : member;
+    return signals[SIGNAL_STEP][own] +
+           parameter(STEP_BIASES, 0, group * recurrence_steps(shape) + own);
+}
+
 // `matrix` is S transposed.
 static void step_head(double *y, double *matrix, const Recurrence *shape, double *const signals[],
                       int group, int member) {
     const int keys = shape->key_size, head = group * shape->heads + member;
     const double *q = signals[SIGNAL_QUERY], *k = signals[SIGNAL_KEY];
-    const double t = log1p(exp(signals[SIGNAL_STEP][member] + parameter(STEP_BIASES, 0, head)));
-    scale(matrix, keys * shape->value_size, exp(-exp((double)parameter(RATES, 0, head)) * t));
+    const double t = log1p(exp(step_of(shape, signals, group, member, 0)));
+    for (int i = 0; i < keys; i++) {
+        const double step = step_of(shape, signals, group, member, i);
+        const double rate = exp((double)parameter(RATES, 0, head)), least = shape->least_log_decay;
+        const double decay =
+            exp(least < 0 ? least * sigmoid(rate * step) : -rate * log1p(exp(step)));
+        for (int j = 0; j < shape->value_size; j++)
+            matrix[j * keys + i] *= decay;
+    }
     for (int j = 0; j < shape->value_size; j++) {
         double *column = matrix + (size_t)j * keys;
         const double v = signals[SIGNAL_VALUE][member * shape->value_size + j];
@@ -102,18 +118,19 @@ static void step_group(double *y, double *matrices, const Recurrence *shape,
                        double *const signals[], int group) {
     const int keys = shape->key_size, values = shape->value_size, width = shape->heads * values;
     double *q = signals[SIGNAL_QUERY], *k = signals[SIGNAL_KEY];
-    if (shape->kind == RECURRENCE_DELTA) {
+    if (shape->kind != RECURRENCE_MAMBA2) {
         scale(q, keys, 1 / sqrt(dot(q, q, keys) + 1e-6) / sqrt(keys));
         scale(k, keys, 1 / sqrt(dot(k, k, keys) + 1e-6));
     }
     for (int h = 0; h < shape->heads; h++) {
         double *own = y + (size_t)h * values;
         step_head(own, matrices + (size_t)h * keys * values, shape, signals, group, h);
-        if (shape->kind == RECURRENCE_DELTA)
+        if (shape->kind != RECURRENCE_MAMBA2)
             normalize(own, values, 0);
     }
     for (int i = 0; i < width; i++)
-        y[i] *= signals[SIGNAL_GATE][i] * sigmoid(signals[SIGNAL_GATE][i]);
+        y[i] *=
+            (shape->sigmoid_gate ? 1 : signals[SIGNAL_GATE][i]) * sigmoid(signals[SIGNAL_GATE][i]);
     if (shape->kind == RECURRENCE_MAMBA2)
         normalize(y, width, (size_t)group * width);
 }
@@ -193,7 +210,8 @@ static const float *put_groups(const Mixer *mixer, Parameter which, Signal signa
 // The wide signals come first, and then those of one value a head.
 static void lay_out_input(RecurOp *op, const MixerPlan *plan) {
     const Recurrence *shape = &plan->shape;
-    const Signal parts[] = {SIGNAL_QUERY, SIGNAL_STEP, SIGNAL_COUNT};
+    const Signal parts[] = {
+        SIGNAL_QUERY, shape->kind == RECURRENCE_KIMI ? SIGNAL_STRENGTH : SIGNAL_STEP, SIGNAL_COUNT};
     for (int part = 0; part < 2; part++) {
         int stride = 0, used = 0;
         for (Signal signal = parts[part]; signal < parts[part + 1]; signal++)
@@ -234,7 +252,7 @@ Mixer *mixer_open(Backend *backend, const MixerPlan *given) {
                           is_mamba ? put_groups(mixer, BIASES, signal, channels) : NULL};
     }
     op->rates = put_groups(mixer, RATES, 0, shape->heads);
-    op->step_biases = put_groups(mixer, STEP_BIASES, 0, shape->heads);
+    op->step_biases = put_groups(mixer, STEP_BIASES, 0, recurrence_steps(shape));
     op->skips = is_mamba ? put_groups(mixer, SKIPS, 0, shape->heads) : NULL;
     op->norm = (Norm){is_mamba ? put_groups(mixer, NORM_WEIGHTS, 0, values)
                                : put_parameter(mixer->rig, NORM_WEIGHTS, 0, 0, shape->value_size),

@@ -265,6 +265,7 @@ Blender *blender_open(Backend *backend, const Blend *blend, const Collective *co
     op->residual = rig_alloc(blender->rig, sizeof(float) * blend->max_rows * blend->hidden);
     op->norm = (Norm){make_vector(blender, norm_weight_of, blend->hidden), BLEND_EPSILON};
     op->gated = !blend->ungated;
+    op->limit = blend->limit;
     op->layer = blend->experts ? BLEND_LAYER : -1;
     if (blend->experts)
         op->router = make_router(blender);

@@ -5,6 +5,11 @@ static double sigmoid(double x) {
     return 1 / (1 + exp(-x));
 }
 
+static double swiglu(double gate, double up, double limit) {
+    const double most = limit > 0 ? limit : INFINITY, capped = fmin(gate, most);
+    return capped * sigmoid(capped) * fmax(-most, fmin(up, most));
+}
+
 static double dot(const double *a, const double *b, int count) {
     double sum = 0;
     for (int i = 0; i < count; i++)
@@ -93,7 +98,7 @@ static void add_expert(double *sums, const Blend *blend, int expert, const doubl
         for (size_t i = 0; i < width; i++) {
             const double gate = dot(matrices[PART_GATE] + i * hidden, x, (int)hidden);
             const double up = dot(matrices[PART_UP] + i * hidden, x, (int)hidden);
-            inner[i] = blend->ungated ? pow(fmax(up, 0), 2) : gate * sigmoid(gate) * up;
+            inner[i] = blend->ungated ? pow(fmax(up, 0), 2) : swiglu(gate, up, blend->limit);
         }
         for (size_t i = 0; i < hidden; i++)
             sums[row * hidden + i] +=

@@ -12,6 +12,8 @@ static const MixerPlan PLANS[] = {
     {{RECURRENCE_DELTA, 3, 2, 16, 24, 4}, .interleaved = true},
     {{RECURRENCE_DELTA, 2, 3, 21, 37, 3}},
     {{RECURRENCE_DELTA, 1, 1, 128, 128, 2}},
+    {{RECURRENCE_KIMI, 5, 1, 21, 37, 4, true, -5}},
+    {{RECURRENCE_KIMI, 3, 1, 32, 32, 3, true}, .interleaved = true},
 };
 
 static void test_against_doubles(void **state) {

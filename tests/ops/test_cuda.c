@@ -174,6 +174,7 @@ static void test_row_counts(void **state) {
     compare_row_counts(&shape, &GRAPHS);
     shape.type = DTYPE_F16;
     shape.biases = shape.head_norms = true;
+    shape.limit = 1;
     compare_row_counts(&shape, &DETERMINISTIC);
 }
 

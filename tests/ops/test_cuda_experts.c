@@ -11,7 +11,7 @@ static const Blend blends[] = {
     {DTYPE_F16, 72, 40, 3, 24, 0, 8, .ties = true},
     {DTYPE_BF16, 64, 24, 6, 136, 272, 8, .ungated = true, .scoring = SCORES_SIGMOID,
      .renormalizes = true, .groups = 6, .top_groups = 3},
-    {DTYPE_F16, 24, 512, 10, 8, 40, 8, .shared_gate = true, .renormalizes = true},
+    {DTYPE_F16, 24, 512, 10, 8, 40, 8, .shared_gate = true, .renormalizes = true, .limit = 1},
     {DTYPE_F16, 40, 2, 2, 1856, 0, 64, .ungated = true, .scoring = SCORES_SIGMOID},
     {DTYPE_BF16, 56, 0, 0, 0, 152, 8, .ungated = true},
     {DTYPE_BF16, 256, 3, 2, 96, 64, 32, .format = "Q4_K", .down_format = "Q6_K",

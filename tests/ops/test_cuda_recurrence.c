@@ -14,7 +14,7 @@ enum { REAL_GPU = true };
 // what is left.
 static void check_errors(const Mixer *mixer) {
     const double unit = 0x1p-8, mean = mixer_check(mixer, 8 * unit) / unit;
-    if (mean > (mixer->plan.shape.kind == RECURRENCE_DELTA ? 1.25 : 0.8))
+    if (mean > (mixer->plan.shape.kind == RECURRENCE_MAMBA2 ? 0.8 : 1.25))
         test_fail("the mean row is off by %.2f units", mean);
 }
 
@@ -37,6 +37,8 @@ static const MixerPlan PLANS[] = {
     {{RECURRENCE_DELTA, 3, 1, 64, 16, 2}, DTYPE_F16, .interleaved = true},
     {{RECURRENCE_MAMBA2, 1, 9, 64, 16, 3}, DTYPE_F16},
     {{RECURRENCE_MAMBA2, 2, 1, 256, 80, 4}, DTYPE_BF16, .interleaved = true},
+    {{RECURRENCE_KIMI, 2, 1, 128, 128, 4, true, -5}, DTYPE_BF16, .first_group = 3},
+    {{RECURRENCE_KIMI, 3, 1, 64, 64, 3, true, -0.1F}, DTYPE_F16, .interleaved = true},
 };
 
 static void test_against_doubles(void **state) {
@@ -114,7 +116,7 @@ static void test_a_rank_with_no_groups(void **state) {
     mixer_close(mixer);
 }
 
-// Nemotron-3-Nano, Nemotron-H-56B on eight ranks, and Qwen3-Next.
+// Nemotron-3-Nano, Nemotron-H-56B on eight ranks, Qwen3-Next, and GLM-5.3-Flash on four.
 static void test_real_shapes(void **state) {
     (void)state;
     if (!REAL_GPU)
@@ -123,6 +125,7 @@ static void test_real_shapes(void **state) {
         {{RECURRENCE_MAMBA2, 8, 8, 128, 64, 4}, DTYPE_BF16, 0, false, 2048, 2048, 40},
         {{RECURRENCE_MAMBA2, 1, 32, 256, 64, 4}, DTYPE_BF16, 0, false, 2048, 2048, 40},
         {{RECURRENCE_DELTA, 16, 2, 128, 128, 4}, DTYPE_BF16, 0, true, 2048, 2048, 40},
+        {{RECURRENCE_KIMI, 16, 1, 128, 128, 4, true, -5}, DTYPE_BF16, 0, false, 2048, 2048, 40},
     };
     for (size_t i = 0; i < COUNT_OF(plans); i++) {
         Mixer *chunked = mixer_open(open_gpu((CudaOptions){0}), &plans[i]);
@@ -175,6 +178,7 @@ static void test_other_sizes_are_refused_by_name(void **state) {
         {{RECURRENCE_DELTA, 1, 1, 64, 24, 4}, "multiple of 16 up to 128, not 24"},
         {{RECURRENCE_MAMBA2, 1, 33, 64, 64, 4}, "up to 32 heads of size 64 in a group, not 33"},
         {{RECURRENCE_MAMBA2, 1, 1, 64, 64, 5}, "2 to 4 taps, not 5"},
+        {{RECURRENCE_KIMI, 1, 1, 64, 64, 4}, "a lower bound of -5 or more"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         Backend *backend = open_gpu((CudaOptions){0});

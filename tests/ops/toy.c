@@ -246,7 +246,7 @@ Toy *toy_open(Backend *backend, const Shape *shape, const Collective *collective
         .attention_input = {.queries = queries, .residual = residual, .rope = make_rope(toy)},
         .attention = {attended, queries, NULL, 1 / sqrtf((float)shape->heads.size), shape->window},
         .attention_output = {residual, attended, .leaf = shape->heads.size},
-        .gated_input = {gated, residual},
+        .gated_input = {gated, residual, .limit = shape->limit},
         .mlp_output = {residual, gated, .leaf = shape->mlp_leaf},
     };
     toy->layers = NEW_ARRAY(Layer, shape->layers);

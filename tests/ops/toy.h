@@ -18,6 +18,7 @@ typedef struct {
     KvType kv_type;
     float calibrated;  // the scale of each head's keys, and half that of its values; or 0
     float key_outlier; // of each key's slowest channels: in the norm's weights, or else the bias
+    float limit;       // GatedInputOp's
 } Shape;
 
 typedef enum {

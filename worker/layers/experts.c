@@ -47,6 +47,7 @@ static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
         .input = trunk->input->data,
         .norm = norm_of(trunk, self->norm),
         .gated = self->gated,
+        .limit = trunk->config->swiglu_limit,
         .layer = self->layer,
         .routed = experts_of(&self->routed),
         .shared = experts_of(&self->shared),

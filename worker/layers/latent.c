@@ -4,7 +4,7 @@
 
 #include "kernels/latent.h"
 #include "kernels/recurrence.h"
-#include "worker/layers/parts.h"
+#include "worker/layers/index.h"
 
 typedef struct {
     Sublayer base;
@@ -12,6 +12,8 @@ typedef struct {
     // `queries` gives the queries themselves, or else what `query_expansion` makes them from.
     const Weight *queries, *latents, *query_expansion, *expansion;
     LinearPart output;
+    Index index;
+    const Weight *index_queries; // made as the queries are; NULL without an index of its own
 } LatentAttention;
 
 static int query_width(const Trunk *trunk) {
@@ -30,6 +32,18 @@ static Norm inner_norm(const Trunk *trunk, const Entry *weight) {
 static void prepare(const Sublayer *base, Backend *backend) {
     const LatentAttention *self = (const LatentAttention *)base;
     backend->ops->fold(backend, &(FoldOp){self->folded->data, weight_matrix(self->expansion)});
+}
+
+// It is done with the trunk's second activations when it returns.
+static Selection select_keys(const LatentAttention *self, const Trunk *trunk, Backend *backend,
+                             int width) {
+    if (!self->index_queries)
+        return trunk->config->index.budget > 0 ? index_last_choice(trunk) : (Selection){0};
+    const Matrix matrix = weight_matrix(self->index_queries);
+    backend->ops->project(backend,
+                          &(ProjectOp){trunk->second->data, matrix.rows, trunk->first->data, width,
+                                       inner_norm(trunk, self->query_norm), matrix});
+    return index_run(&self->index, trunk, backend, norm_of(trunk, self->norm), trunk->second->data);
 }
 
 static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
@@ -56,6 +70,7 @@ static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
         .scale = (float)(config->rope.sharpness / sqrt(config->head_size)),
     };
     backend->ops->project_input(backend, &input);
+    attention.selection = select_keys(self, trunk, backend, width);
     if (self->query_expansion) {
         attention.queries = inner;
         attention.query_width = inner_width(trunk);
@@ -105,6 +120,16 @@ static void declare_matrices(LatentAttention *self, Trunk *trunk, Place place) {
                               config->heads * values, own_heads(trunk, values), values, false);
 }
 
+static void declare_index(LatentAttention *self, Trunk *trunk, Place place) {
+    const ModelConfig *config = trunk->config;
+    const int outputs = config->index.heads * config->index.size;
+    const ModuleName name = module_in(trunk, place, ".indexer.wq_b");
+    self->index = learned_index_declare(trunk, place);
+    self->index_queries = declare_whole_matrix(
+        trunk, &(Module){name.text, outputs, config->latent.query_rank, USE_TABLE}, 1);
+    need_activations(trunk, trunk->second, outputs);
+}
+
 Sublayer *latent_attention_new(Trunk *trunk, Place place) {
     const LatentConfig *latent = &trunk->config->latent;
     const Limits *limits = trunk->limits;
@@ -112,6 +137,8 @@ Sublayer *latent_attention_new(Trunk *trunk, Place place) {
     LatentAttention *self = NEW(LatentAttention);
     *self = (LatentAttention){{run, prepare}, declare_place_norm(trunk, place)};
     declare_matrices(self, trunk, place);
+    if (trunk->config->index.budget > 0 && !trunk->config->kinds[place.layer].shares_index)
+        declare_index(self, trunk, place);
     if (latent->query_rank > 0)
         self->query_norm =
             declare_norm(trunk, module_in(trunk, place, ".q_a_layernorm").text, latent->query_rank);

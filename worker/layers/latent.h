@@ -3,4 +3,5 @@
 
 #include "worker/layers/sublayer.h"
 
+// It is sparse if the config has an index.
 Sublayer *latent_attention_new(Trunk *trunk, Place place);

@@ -12,8 +12,12 @@ static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
     float *residual = trunk->residual->data;
     void *inner = trunk->first->data;
 
-    const GatedInputOp input = {inner, trunk->input->data, norm_of(trunk, self->norm),
-                                linear_of(self->gate), linear_of(self->up)};
+    const GatedInputOp input = {inner,
+                                trunk->input->data,
+                                norm_of(trunk, self->norm),
+                                linear_of(self->gate),
+                                linear_of(self->up),
+                                trunk->config->swiglu_limit};
     const ProjectAddOp output = {residual, inner, linear_of(self->down), trunk->shard->mlp_leaf};
 
     backend->ops->gated_input(backend, &input);

@@ -1,21 +1,33 @@
-// Mamba2 and the gated delta net, split across the ranks by whole groups of heads. Each rank keeps
-// all of the small tensors, and uses its groups' part.
+// Mamba2, the gated delta net and Kimi delta attention, split across the ranks by whole groups of
+// heads. Each rank keeps all of the small tensors, and uses its groups' part.
+#include "kernels/latent.h"
 #include "kernels/recurrence.h"
 #include "worker/layers/parts.h"
 
+// A signal of low rank: it is made from other columns of the projected input.
+typedef struct {
+    const Weight *matrix;
+    int from, to; // columns
+} Widening;
+
 typedef struct {
     Sublayer base;
-    const Entry *norm, *taps, *tap_bias, *rates, *step_biases, *skips, *output_norm, *states;
+    const Entry *norm, *tap_bias, *rates, *step_biases, *skips, *output_norm, *states;
     const Weight *parts[MAX_INPUT_PARTS];
     int part_count, width; // of the projected input
     Columns signals[SIGNAL_COUNT];
-    int channels[CONVOLVED_SIGNALS]; // where this rank's begin in the convolution
+    const Entry *taps[CONVOLVED_SIGNALS];
+    int channels[CONVOLVED_SIGNALS]; // where this rank's begin in those
+    Widening widenings[2];
+    int widening_count, widened_width; // their outputs come last
     LinearPart output;
 } Recurrent;
 
 // The values that one group has of a signal.
 static int signal_size(const Trunk *trunk, Signal signal) {
     const Recurrence *sizes = &trunk->limits->recurrence;
+    if (signal == SIGNAL_STEP)
+        return recurrence_steps(sizes);
     return signal <= SIGNAL_KEY ? sizes->key_size
                                 : sizes->heads * (signal <= SIGNAL_GATE ? sizes->value_size : 1);
 }
@@ -34,21 +46,32 @@ static RecurOp recurrence_of(const Recurrent *self, const Trunk *trunk) {
         .width = self->width,
         .states = self->states->data,
         .rates = floats_from(self->rates, first_head),
-        .step_biases = floats_from(self->step_biases, first_head),
+        .step_biases =
+            floats_from(self->step_biases, trunk->shard->groups.first * recurrence_steps(sizes)),
         .skips = floats_from(self->skips, first_head),
         .norm = {floats_from(self->output_norm, first_weight), trunk->config->norm_epsilon},
     };
     memcpy(op.signals, self->signals, sizeof op.signals);
     for (int i = 0; i < CONVOLVED_SIGNALS; i++)
-        op.convolutions[i] = (Convolution){floats_from(self->taps, self->channels[i] * sizes->taps),
-                                           floats_from(self->tap_bias, self->channels[i])};
+        op.convolutions[i] =
+            (Convolution){floats_from(self->taps[i], self->channels[i] * sizes->taps),
+                          floats_from(self->tap_bias, self->channels[i])};
     return op;
+}
+
+static void widen(const Widening *widening, int width, const Trunk *trunk, Backend *backend) {
+    char *columns = trunk->first->data;
+    const size_t size = dtype_size(backend->activation_type);
+    backend->ops->project(backend, &(ProjectOp){columns + widening->to * size, width,
+                                                columns + widening->from * size, width,
+                                                .matrix = weight_matrix(widening->matrix)});
 }
 
 static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
     const Recurrent *self = (const Recurrent *)base;
     const bool has_groups = trunk->shard->groups.count > 0;
-    ProjectInputOp input = {trunk->first->data, trunk->input->data, norm_of(trunk, self->norm)};
+    ProjectInputOp input = {trunk->first->data, trunk->input->data, norm_of(trunk, self->norm),
+                            .spare = self->widened_width};
     for (; has_groups && input.count < self->part_count; input.count++)
         input.parts[input.count] = weight_matrix(self->parts[input.count]);
     const RecurOp recurrence = recurrence_of(self, trunk);
@@ -58,6 +81,8 @@ static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
                                  signal_size(trunk, SIGNAL_VALUE)};
 
     backend->ops->project_input(backend, &input);
+    for (int i = 0; has_groups && i < self->widening_count; i++)
+        widen(&self->widenings[i], self->width, trunk, backend);
     backend->ops->recur(backend, &recurrence);
     backend->ops->project_add(backend, &output);
 }
@@ -119,9 +144,11 @@ static void add_convolution(Recurrent *self, Trunk *trunk, Place place, Order or
         self->channels[order.signals[i]] = channels + trunk->shard->groups.first * size;
         channels += whole->groups * size;
     }
-    self->taps =
+    const Entry *taps =
         declare_vector(trunk, module_in(trunk, place, ".conv1d.weight").text,
                        (Shape){3, {channels, 1, whole->taps}}, (Range){0, channels * whole->taps});
+    for (int i = 0; i < CONVOLVED_SIGNALS; i++)
+        self->taps[i] = taps;
     if (whole->convolution_bias)
         self->tap_bias = declare_whole(trunk, place, ".conv1d.bias", channels);
 }
@@ -135,13 +162,16 @@ static Recurrent *begin(Trunk *trunk, Place place) {
 static Sublayer *finish(Recurrent *self, Trunk *trunk, Place place, int norm_width) {
     const RecurrenceConfig *whole = &trunk->config->recurrence;
     self->rates = declare_whole(trunk, place, ".A_log", whole->heads);
-    self->step_biases = declare_whole(trunk, place, ".dt_bias", whole->heads);
-    self->output_norm = declare_whole(trunk, place, ".norm.weight", norm_width);
+    const bool is_kimi = trunk->limits->recurrence.kind == RECURRENCE_KIMI;
+    self->step_biases =
+        declare_whole(trunk, place, ".dt_bias", whole->groups * signal_size(trunk, SIGNAL_STEP));
+    self->output_norm =
+        declare_whole(trunk, place, is_kimi ? ".o_norm.weight" : ".norm.weight", norm_width);
 
     const int leaf = signal_size(trunk, SIGNAL_VALUE);
     const Range own = {trunk->shard->groups.first * leaf, trunk->shard->groups.count * leaf};
     const int hidden = trunk->config->hidden, outputs = own.count > 0 ? hidden : 0;
-    const ModuleName name = module_in(trunk, place, ".out_proj");
+    const ModuleName name = module_in(trunk, place, is_kimi ? ".o_proj" : ".out_proj");
     self->output.matrix =
         declare_matrix(trunk, &(Module){name.text, hidden, whole->groups * leaf, USE_LINEAR},
                        (Share){{0, outputs}, own, outputs, leaf});
@@ -185,5 +215,56 @@ Sublayer *delta_net_new(Trunk *trunk, Place place, bool interleaved) {
             add_projection(self, trunk, module_in(trunk, place, ".in_proj_%s", projections[i].name),
                            projections[i].order, interleaved);
     add_convolution(self, trunk, place, (Order){3, {SIGNAL_QUERY, SIGNAL_KEY, SIGNAL_VALUE}});
+    return finish(self, trunk, place, trunk->config->recurrence.value_size);
+}
+
+// Releases have a tensor for each signal's taps, and transformers' modules one for all.
+static void add_convolutions(Recurrent *self, Trunk *trunk, Place place) {
+    const RecurrenceConfig *whole = &trunk->config->recurrence;
+    const int channels = whole->groups * whole->key_size;
+    const Shape shape = {3, {channels, 1, whole->taps}};
+    Bundle *all = names_add_bundle(
+        &trunk->registry->names, module_in(trunk, place, ".conv1d.weight").text,
+        (Shape){3, {(int64_t)CONVOLVED_SIGNALS * channels, 1, whole->taps}}, shape);
+    for (int i = 0; i < CONVOLVED_SIGNALS; i++) {
+        const ModuleName name = module_in(trunk, place, ".%c_conv1d.weight", "qkv"[i]);
+        self->taps[i] = declare_vector(trunk, name.text, shape, (Range){0, channels * whole->taps});
+        self->channels[i] = trunk->shard->groups.first * whole->key_size;
+        VEC_PUSH(&all->parts, self->taps[i]->name);
+    }
+}
+
+// The steps and the gates pass through a head's size. Like other steps, they are never quantized
+// online.
+static void add_low_ranks(Recurrent *self, Trunk *trunk, Place place) {
+    const RecurrenceConfig *whole = &trunk->config->recurrence;
+    const int size = whole->key_size;
+    const Range rows = {trunk->shard->groups.first * size, trunk->shard->groups.count * size};
+    self->widening_count = 2;
+    for (int i = 0; i < 2; i++, self->width += size) {
+        const ModuleName name = module_in(trunk, place, ".%c_a_proj", "fg"[i]);
+        self->parts[self->part_count++] = declare_whole_matrix(
+            trunk, &(Module){name.text, size, trunk->config->hidden, USE_TABLE}, 1);
+        self->widenings[i].from = self->width;
+    }
+    for (int i = 0; i < 2; i++, self->width += rows.count) {
+        const ModuleName name = module_in(trunk, place, ".%c_b_proj", "fg"[i]);
+        self->widenings[i].matrix =
+            declare_matrix(trunk, &(Module){name.text, whole->groups * size, size, USE_TABLE},
+                           (Share){rows, {0, size}, rows.count});
+        self->widenings[i].to = self->width;
+        self->signals[i == 0 ? SIGNAL_STEP : SIGNAL_GATE] = (Columns){self->width, size};
+        self->widened_width += rows.count;
+    }
+}
+
+Sublayer *kimi_delta_new(Trunk *trunk, Place place) {
+    Recurrent *self = begin(trunk, place);
+    const Signal signals[] = {SIGNAL_QUERY, SIGNAL_KEY, SIGNAL_VALUE, SIGNAL_STRENGTH};
+    for (size_t i = 0; i < COUNT_OF(signals); i++)
+        add_projection(self, trunk, module_in(trunk, place, ".%c_proj", "qkvb"[i]),
+                       (Order){1, {signals[i]}}, false);
+    add_low_ranks(self, trunk, place);
+    add_convolutions(self, trunk, place);
     return finish(self, trunk, place, trunk->config->recurrence.value_size);
 }

@@ -80,3 +80,4 @@ Sublayer *relu_mlp_new(Trunk *trunk, Place place);
 Sublayer *mamba_new(Trunk *trunk, Place place);
 // With `interleaved` the checkpoint has in_proj_qkvz and in_proj_ba, each group's rows together.
 Sublayer *delta_net_new(Trunk *trunk, Place place, bool interleaved);
+Sublayer *kimi_delta_new(Trunk *trunk, Place place);

@@ -16,6 +16,7 @@ static const Recipe *const recipes[FAMILY_COUNT] = {
     [FAMILY_QWEN3_MOE] = &qwen3_recipe,
     [FAMILY_NEMOTRON_H] = &nemotron_h_recipe,
     [FAMILY_DEEPSEEK_V3] = &deepseek_v3_recipe,
+    [FAMILY_GLM5_NEXT] = &glm5_next_recipe,
     [FAMILY_QWEN3_NEXT] = &qwen3_next_recipe,
     [FAMILY_QWEN3_5] = &qwen3_next_recipe,
     [FAMILY_QWEN3_5_MOE] = &qwen3_next_recipe,

@@ -41,8 +41,9 @@ typedef struct {
     bool norms_add_one, lacks_final_norm;
 } Recipe;
 
-extern const Recipe deepseek_v3_recipe, llama_recipe, mistral_recipe, mixtral_recipe,
-    nemotron_h_recipe, phi3_recipe, qwen2_recipe, qwen3_recipe, qwen3_next_recipe, qwen4_exp_recipe;
+extern const Recipe deepseek_v3_recipe, glm5_next_recipe, llama_recipe, mistral_recipe,
+    mixtral_recipe, nemotron_h_recipe, phi3_recipe, qwen2_recipe, qwen3_recipe, qwen3_next_recipe,
+    qwen4_exp_recipe;
 
 // The usual places in a layer.
 static inline Place attention_place(int layer) {

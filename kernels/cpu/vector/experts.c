@@ -112,7 +112,8 @@ static void multiply_up(const void *context, int index, int thread) {
             for (int i = 0; i < PANEL; i += LANES) {
                 const Vec value = vec_load_within(ups[r], i, up.rows - panel * PANEL, 0);
                 const Vec other = gated ? vec_load(&gates[r][i]) : vec_max(vec_of(0), value);
-                vec_store(out + i, gated ? other / (1 + vec_exp(-other)) * value : other * other);
+                vec_store(out + i,
+                          gated ? vec_swiglu(other, value, wave->round->op->limit) : other * other);
             }
             if (inner.rounded)
                 quantized_round_brick(

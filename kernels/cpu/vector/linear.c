@@ -85,7 +85,7 @@ static void gate_tile(const void *context, int panel, const Tile *tile) {
         for (int i = 0; i < PANEL; i += LANES) {
             const Vec gate = vec_load(&gates[r][i]);
             vec_store_within(out, panel * PANEL + i, width,
-                             gate / (1 + vec_exp(-gate)) * vec_load(&ups[r][i]));
+                             vec_swiglu(gate, vec_load(&ups[r][i]), op->limit));
         }
     }
 }

@@ -7,7 +7,7 @@
 #include "kernels/cpu/vector/scan.h"
 
 void cpu_project_input(Backend *backend, const ProjectInputOp *op) {
-    size_t width = 0;
+    size_t width = op->spare;
     for (int i = 0; i < op->count; i++)
         width += op->parts[i].rows;
     rows_multiply(cpu_of(backend), op->output, width, op->residual, &op->norm, op->parts,
@@ -135,6 +135,24 @@ static void set_length(float *x, int count, float length) {
         vec_store_within(x, i, count, vec_load_within(x, i, count, 0) * scale);
 }
 
+// Kimi's part of a token, which begins at `decays`.
+static void fade_channels(float *decays, const float *key, const Job *job, int row, int head) {
+    const int size = job->shape->key_size;
+    const float least = job->shape->least_log_decay;
+    const float *steps = input_at(job, row, head, SIGNAL_STEP);
+    const float *biases = job->op->step_biases + (size_t)head * size;
+    const Vec rate = vec_exp(vec_of(job->op->rates[head]));
+    decays[0] = 1;
+    decays[1] = vec_sigmoid(vec_of(*input_at(job, row, head, SIGNAL_STRENGTH)))[0];
+    for (int i = 0; i < size; i += LANES) {
+        const Vec step = vec_load_within(steps, i, size, 0) + vec_load_within(biases, i, size, 0);
+        const Vec fade =
+            vec_exp(least < 0 ? least * vec_sigmoid(rate * step) : -rate * vec_softplus(step));
+        vec_store_within(decays + 2, i, size, fade);
+        vec_store_within(decays + 2 + size, i, size, fade * vec_load_within(key, i, size, 0));
+    }
+}
+
 // Leaves a token as records.h has it, and its values in the output.
 static void prepare_token(const void *context, int index, int thread) {
     (void)thread;
@@ -147,9 +165,13 @@ static void prepare_token(const void *context, int index, int thread) {
     convolve(query, job, row, group, SIGNAL_QUERY);
     convolve(key, job, row, group, SIGNAL_KEY);
     convolve(output_at(job, row, group), job, row, group, SIGNAL_VALUE);
-    if (shape->kind == RECURRENCE_DELTA) {
+    if (shape->kind != RECURRENCE_MAMBA2) {
         set_length(query, shape->key_size, 1 / sqrtf(shape->key_size));
         set_length(key, shape->key_size, 1);
+    }
+    if (shape->kind == RECURRENCE_KIMI) {
+        fade_channels(decays, key, job, row, group);
+        return;
     }
     const size_t first_head = (size_t)group * heads;
     for (int h = 0; h < heads; h += LANES) {
@@ -159,7 +181,7 @@ static void prepare_token(const void *context, int index, int thread) {
         const Vec rate = vec_exp(vec_load_within(job->op->rates + first_head, h, heads, 0));
         vec_store_within(decays, h, heads, vec_exp(-rate * step));
         Vec weight = step;
-        if (shape->kind == RECURRENCE_DELTA)
+        if (shape->kind != RECURRENCE_MAMBA2)
             weight = vec_sigmoid(
                 vec_load_within(input_at(job, row, group, SIGNAL_STRENGTH), h, heads, 0));
         vec_store_within(weights, h, heads, weight);
@@ -238,7 +260,7 @@ static void finish_token(const void *context, int index, int thread) {
     const int row = job->first + index / shape->groups, group = index % shape->groups;
     const int width = channels_of(shape, SIGNAL_VALUE);
     float *y = output_at(job, row, group);
-    for (int at = 0; shape->kind == RECURRENCE_DELTA && at < width; at += shape->value_size)
+    for (int at = 0; shape->kind != RECURRENCE_MAMBA2 && at < width; at += shape->value_size)
         normalize(y + at, norm->weight, shape->value_size, norm->epsilon);
     apply_gate(y, input_at(job, row, group, SIGNAL_GATE), width, shape->sigmoid_gate);
     if (shape->kind == RECURRENCE_MAMBA2)

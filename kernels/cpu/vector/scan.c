@@ -22,14 +22,19 @@ typedef struct {
     const float *query, *key;
     float decay, weight;
     float *values;
+    const float *fades; // Kimi's decays
 } Token;
 
 INLINE Token token_at(const Scan *scan, size_t t) {
     const Recurrence *shape = scan->shape;
     const float *query = scan->tokens + t * token_floats(shape), *key = query + shape->key_size;
     const float *decays = key + shape->key_size;
-    return (Token){query, key, decays[scan->head], decays[shape->heads + scan->head],
-                   scan->values + t * scan->stride};
+    return (Token){query,
+                   key,
+                   decays[scan->head],
+                   decays[shape->heads + scan->head],
+                   scan->values + t * scan->stride,
+                   decays + 2};
 }
 
 INLINE Vec load_values(const Strip *strip, const Token *token, int v) {
@@ -90,13 +95,19 @@ static void scan_mamba(Strip strip) {
         mamba_pass(&strip, t, 1);
 }
 
+// What a token recalls with: Kimi's key has taken in the decays.
+INLINE const float *recalling_key(const Recurrence *shape, const Token *token) {
+    return shape->kind == RECURRENCE_KIMI ? token->fades + shape->key_size : token->key;
+}
+
 // `recalled` comes as S^T k of this token. Unless that is the last, it leaves as the next one's.
-KERNEL void delta_pass(Vec recalled[2], const Strip *strip, int t, bool is_last) {
+KERNEL void delta_pass(Vec recalled[2], const Strip *strip, int t, bool is_last, bool fades) {
     const size_t keys = strip->scan->shape->key_size;
     const float *from = strip->from;
     float *to = strip->to;
     const Token token = token_at(strip->scan, t);
-    const float *next_key = token.key + token_floats(strip->scan->shape);
+    const float *next_key =
+        recalling_key(strip->scan->shape, &token) + token_floats(strip->scan->shape);
     Vec changes[2], sums[2] = {0}, next[2] = {0};
     UNROLL for (int v = 0; v < 2; v++) {
         changes[v] = (load_values(strip, &token, v) - recalled[v] * token.decay) * token.weight;
@@ -105,9 +116,10 @@ KERNEL void delta_pass(Vec recalled[2], const Strip *strip, int t, bool is_last)
         if (is_last)
             prefetch_row(from, keys + i);
         const float key = token.key[i], query = token.query[i], coming = is_last ? 0 : next_key[i];
+        const Vec decay = vec_of(fades ? token.fades[i] : token.decay);
         UNROLL for (size_t v = 0; v < 2; v++) {
             const size_t at = i * STRIP + v * LANES;
-            const Vec row = vec_fma(vec_load(from + at), vec_of(token.decay), changes[v] * key);
+            const Vec row = vec_fma(vec_load(from + at), decay, changes[v] * key);
             vec_store(to + at, row);
             sums[v] = vec_fma(row, vec_of(query), sums[v]);
             if (!is_last)
@@ -120,9 +132,10 @@ KERNEL void delta_pass(Vec recalled[2], const Strip *strip, int t, bool is_last)
     }
 }
 
-static void scan_delta(Strip strip) {
+KERNEL void scan_delta(Strip strip, bool fades) {
     const Scan *scan = strip.scan;
-    const float *key = token_at(scan, 0).key;
+    const Token first = token_at(scan, 0);
+    const float *key = recalling_key(scan->shape, &first);
     Vec recalled[2] = {0};
     for (size_t i = 0; i < (size_t)scan->shape->key_size; i++) {
         UNROLL for (size_t v = 0; v < 2; v++) {
@@ -131,8 +144,8 @@ static void scan_delta(Strip strip) {
         }
     }
     for (int t = 0; t < scan->length - 1; t++, strip.from = strip.to)
-        delta_pass(recalled, &strip, t, false);
-    delta_pass(recalled, &strip, scan->length - 1, true);
+        delta_pass(recalled, &strip, t, false, fades);
+    delta_pass(recalled, &strip, scan->length - 1, true, fades);
 }
 
 void scan_head(const Scan *scan) {
@@ -144,7 +157,9 @@ void scan_head(const Scan *scan) {
         const Strip strip = {scan, column, scan->from ? scan->from + column * keys : to, to};
         if (scan->shape->kind == RECURRENCE_MAMBA2)
             scan_mamba(strip);
+        else if (scan->shape->kind == RECURRENCE_DELTA)
+            scan_delta(strip, false);
         else
-            scan_delta(strip);
+            scan_delta(strip, true);
     }
 }

@@ -348,3 +348,12 @@ INLINE Vec vec_exp(Vec x) {
     const Vec power = (Vec)(((Bits)shifted + 127) << 23);
     return vec_select(vanishes, vec_of(0), series * power);
 }
+
+// silu(gate) * up, with GatedInputOp's limit. NaN stays NaN.
+INLINE Vec vec_swiglu(Vec gate, Vec up, float limit) {
+    if (limit > 0) {
+        gate = -vec_max(vec_of(-limit), -gate);
+        up = vec_max(vec_of(-limit), -vec_max(vec_of(-limit), -up));
+    }
+    return gate / (1 + vec_exp(-gate)) * up;
+}

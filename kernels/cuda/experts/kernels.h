@@ -102,6 +102,7 @@ typedef struct {
     int usual_uses;    // of a routed expert
     int number;        // among the operation's launches
     bool early_routes; // the kernel ahead of this one has already waited for them
+    float limit;       // of FINISH_GATE
 } GroupedArgs;
 
 void launch_grouped(Queue *queue, const GroupedArgs *args);

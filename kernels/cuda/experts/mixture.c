@@ -170,6 +170,7 @@ static void run_experts(Gpu *gpu, const ExpertsOp *op, const Routes *routes,
     GroupedArgs args = {
         .type = gpu->limits.type,
         .finish = op->gated ? FINISH_GATE : FINISH_SQUARE,
+        .limit = op->limit,
         .routes = *routes,
         .usual_uses = routes->count * routes->per_token / MAX(gpu->limits.mixture.experts, 1),
     };

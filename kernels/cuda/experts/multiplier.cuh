@@ -117,8 +117,9 @@ DEVICE void finish_task(const float (&sums)[EIGHTS][4], const Job &job, const Ta
             }
         };
         if (job.finish == FINISH_GATE)
-            each_use(
-                [](uint16_t *at, float gate, float up) { *at = narrow(S::TYPE, silu(gate) * up); });
+            each_use([&](uint16_t *at, float gate, float up) {
+                *at = narrow(S::TYPE, swiglu(gate, up, job.limit));
+            });
         else
             each_use([&](uint16_t *at, float low, float high) {
                 const uint32_t both =

@@ -31,7 +31,7 @@ DEVICE void hold_row(const NarrowArgs &args, uint16_t *held, float *sums) {
             Eight up = load_biased(args.type, gates + args.cols, activation.up_bias, col);
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                up.at[i] *= silu(gate.at[i]);
+                up.at[i] = swiglu(gate.at[i], up.at[i], activation.limit);
             store_eight(args.type, held + col, up);
         }
     } else {

@@ -7,6 +7,10 @@
 //   both       Y = g Q S + (D * Q K^T) U
 //              S = g[last] S + K^T (D[last] U)
 //
+// Kimi's g is a vector over the key's channels, and D no matrix. So the tokens take g in first:
+// with Q' = Q g, K' = K g and K" = K / g, L is W K' K"^T, the scores are Q' K"^T, and
+// S = g[last] (S + K"^T U). A power of two moves from K" to Q' and K', to keep all three in range.
+//
 // A token's row of Y depends on no later token, so those that have yet to come are zeros.
 #pragma once
 
@@ -88,23 +92,27 @@ DEVICE Operand load_square(const Rows &rows, int place) {
     return {{out[0], out[ROLE == FIRST ? 1 : 2], out[ROLE == FIRST ? 2 : 1], out[3]}};
 }
 
-// ---- Tokens in shared memory: the query, the key, the block's values and the head's pace. The
-// pace makes a row an odd number of vectors, which spreads a square over all banks.
+// ---- Tokens in shared memory: the query, the key, the block's values, any fades and the pace.
+// That makes a row an odd number of vectors, which spreads a square over all banks.
 
-#define SLICE_ROW_BYTES(keys, columns) (2 * (2 * (keys) + (columns)) + (int)sizeof(Pace))
+#define SLICE_ROW_BYTES(kind, keys, columns)                                                       \
+    (2 * (2 * (keys) + (columns) + FADES(kind, keys)) + (int)sizeof(Pace))
 
 // Where a block's share of a head is in a token.
 struct Slice {
     int query, key, values, pace;
-    int columns;
+    int columns, fades; // how many there are; `pace` is where the fades begin
 };
 
-DEVICE Slice find_slice(const RecurArgs &args, int head, int first_column, int columns) {
+DEVICE Slice find_slice(const RecurArgs &args, int head, int first_column, int columns, int fades) {
     const int *starts = args.layout.signals;
     const int group_start = head / args.shape.heads * args.shape.key_size;
-    return {starts[SIGNAL_QUERY] + group_start, starts[SIGNAL_KEY] + group_start,
+    return {starts[SIGNAL_QUERY] + group_start,
+            starts[SIGNAL_KEY] + group_start,
             starts[SIGNAL_VALUE] + head * args.shape.value_size + first_column,
-            args.layout.paces + head * PACE_PLACES, columns};
+            args.layout.paces + head * (fades + PACE_PLACES),
+            columns,
+            fades};
 }
 
 // Eight threads start to copy a token. What is not wanted becomes zeros.
@@ -121,8 +129,13 @@ DEVICE void copy_slice(uint32_t to, const uint16_t *token, const Slice &slice, b
     for (int i = 0; i < MAX_VALUE_SIZE; i += 64)
         if (own + i < slice.columns)
             copy_async(to + 2 * (2 * KEYS + own + i), token + (slice.values + own) + i, wants_rest);
+    to += 2 * (2 * KEYS + slice.columns);
+#pragma unroll
+    for (int i = 0; i < KEYS; i += 64)
+        if (slice.fades > 0)
+            copy_async(to + 2 * (own + i), token + (slice.pace + own) + i, wants_rest);
     if (own == 0)
-        copy_async(to + 2 * (2 * KEYS + slice.columns), token + slice.pace, wants_rest);
+        copy_async(to + 2 * slice.fades, token + slice.pace + slice.fades, wants_rest);
 }
 
 // The same for a span's token number `offset`. One before the span is pending in its record, and
@@ -140,10 +153,13 @@ DEVICE void copy_token(uint32_t to, const RecurArgs &args, const Slice &slice, c
 
 // ---- What a chunk's tokens do to each other. One warp works it out for all of the head's.
 
+constexpr float FADE_SHIFT = 58; // half of the bits that a chunk can fade by
+
 struct Mix {
     uint4 scores[WARP]; // the operand D * Q K^T; Mamba2's takes in W and the skip
     float gains[CHUNK_TOKENS], carries[CHUNK_TOKENS]; // g and D[last]; Mamba2's carries take in W
     uint16_t solver[CHUNK_TOKENS][CHUNK_TOKENS + 8];  // (1 + L)^-1 W
+    float fades[STRIP];                               // Kimi's g[last], for each channel
     // On the way there.
     float logs[CHUNK_TOKENS], weights[CHUNK_TOKENS], lower[CHUNK_TOKENS][CHUNK_TOKENS + 4];
 };
@@ -162,9 +178,46 @@ DEVICE void add_up_decays(Mix &mix, const char *tokens, int row_bytes) {
     if (threadIdx.x % WARP < CHUNK_TOKENS) {
         mix.logs[t] = log;
         mix.weights[t] = pace.y;
-        mix.gains[t] = fast_exp2(log);
+        mix.gains[t] = fast_exp2(KIND == RECURRENCE_KIMI ? -FADE_SHIFT : log);
         mix.carries[t] = KIND == RECURRENCE_MAMBA2 ? carry * pace.y : carry;
     }
+    __syncwarp();
+}
+
+// Where Kimi's K" is in a token. For the others it is the key.
+template <RecurrenceKind KIND, int KEYS>
+DEVICE int written_keys(int row_bytes) {
+    return KIND == RECURRENCE_KIMI ? (row_bytes - (int)sizeof(Pace)) / 2 - KEYS : KEYS;
+}
+
+DEVICE uint2 scale_four(uint2 bits, const Four &factors) {
+    const Four x = widen_four(DTYPE_BF16, bits);
+    return {pack(DTYPE_BF16, x.at[0] * factors.at[0], x.at[1] * factors.at[1]),
+            pack(DTYPE_BF16, x.at[2] * factors.at[2], x.at[3] * factors.at[3])};
+}
+
+// Puts Q' and K' in the place of the query and the key, and K" in that of the fades.
+template <int KEYS>
+DEVICE void take_in_fades(Mix &mix, char *tokens, int row_bytes) {
+    const int channel = threadIdx.x % WARP * 4;
+    Four logs = {{FADE_SHIFT, FADE_SHIFT, FADE_SHIFT, FADE_SHIFT}}, gains = {}, losses = {};
+#pragma unroll 2
+    for (int t = 0; t < CHUNK_TOKENS && channel < KEYS; t++) {
+        uint2 *query = (uint2 *)(tokens + t * row_bytes) + channel / 4, *key = query + KEYS / 4;
+        uint2 *fades = query + written_keys<RECURRENCE_KIMI, KEYS>(row_bytes) / 4;
+        const Four own = widen_four(DTYPE_F16, *fades);
+        const uint2 query_bits = *query, key_bits = *key;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            logs.at[i] += own.at[i];
+            gains.at[i] = fast_exp2(logs.at[i]);
+            losses.at[i] = fast_exp2(-logs.at[i]);
+        }
+        *query = scale_four(query_bits, gains);
+        *key = scale_four(key_bits, gains);
+        *fades = scale_four(key_bits, losses);
+    }
+    *(float4 *)&mix.fades[channel] = {gains.at[0], gains.at[1], gains.at[2], gains.at[3]};
     __syncwarp();
 }
 
@@ -200,14 +253,16 @@ DEVICE void solve(Mix &mix, const Square &overlaps) {
 }
 
 template <RecurrenceKind KIND, int KEYS>
-DEVICE void make_mix(Mix &mix, const char *tokens, int row_bytes, float skip) {
+DEVICE void make_mix(Mix &mix, char *tokens, int row_bytes, float skip) {
+    if (KIND == RECURRENCE_KIMI)
+        take_in_fades<KEYS>(mix, tokens, row_bytes);
     const Rows rows = {shared_address(tokens), row_bytes};
     Square scores = {}, overlaps = {};
 #pragma unroll
     for (int key = 0; key < KEYS; key += 16) {
-        const Operand keys = load_square<SECOND>(rows, KEYS + key);
+        const Operand keys = load_square<SECOND>(rows, written_keys<KIND, KEYS>(row_bytes) + key);
         add_product(scores, load_square<FIRST>(rows, key), keys);
-        if (KIND == RECURRENCE_DELTA)
+        if (KIND != RECURRENCE_MAMBA2)
             add_product(overlaps, load_square<FIRST>(rows, KEYS + key), keys);
     }
     add_up_decays<KIND>(mix, tokens, row_bytes);
@@ -223,7 +278,7 @@ DEVICE void make_mix(Mix &mix, const char *tokens, int row_bytes, float skip) {
     }
     const Operand out = narrowed(scores);
     mix.scores[threadIdx.x % WARP] = {out.at[0], out.at[1], out.at[2], out.at[3]};
-    if (KIND == RECURRENCE_DELTA)
+    if (KIND != RECURRENCE_MAMBA2)
         solve(mix, overlaps);
 }
 
@@ -262,12 +317,16 @@ DEVICE void store_state(float4 *to, const State<KEYS> &state) {
 }
 
 // Takes sixteen keys of the state to the chunk's end. `carried` is D[last] U, transposed.
-template <int KEYS>
-DEVICE void carry(Square &state, const Rows &rows, int key, float gain, const Operand &carried) {
+template <RecurrenceKind KIND, int KEYS>
+DEVICE void carry(Square &state, const Mix &mix, const Rows &rows, int key, float gain,
+                  const Operand &carried) {
 #pragma unroll
     for (int i = 0; i < 8; i++)
         state.at[i / 4][i % 4] *= gain;
-    add_product(state, carried, load_square<SECOND, true>(rows, KEYS + key));
+    add_product(state, carried,
+                load_square<SECOND, true>(rows, written_keys<KIND, KEYS>(rows.row_bytes) + key));
+    if (KIND == RECURRENCE_KIMI)
+        state = times_columns(state, mix.fades + key);
 }
 
 // The delta net's U, from V and K S. All three are transposed.
@@ -294,13 +353,13 @@ DEVICE Operand run_chunk(State<KEYS> &state, const Mix &mix, const Rows &rows, i
 #pragma unroll
     for (int i = 0; i < KEYS / 16; i++) {
         const Operand part = narrowed(state.at[i]);
-        if (KIND == RECURRENCE_DELTA)
+        if (KIND != RECURRENCE_MAMBA2)
             add_product(recalled, part, load_square<SECOND>(rows, KEYS + 16 * i));
         add_product(outputs, load_square<FIRST>(rows, 16 * i), part);
         if (KIND == RECURRENCE_MAMBA2 && WHOLE)
-            carry<KEYS>(state.at[i], rows, 16 * i, gain, carried);
+            carry<KIND, KEYS>(state.at[i], mix, rows, 16 * i, gain, carried);
     }
-    if (KIND == RECURRENCE_DELTA) {
+    if (KIND != RECURRENCE_MAMBA2) {
         const Square solved = solve_changes(mix, values, recalled);
         changes = narrowed(solved);
         carried = narrowed(times_columns(solved, mix.carries));
@@ -313,8 +372,8 @@ DEVICE Operand run_chunk(State<KEYS> &state, const Mix &mix, const Rows &rows, i
     add_product(outputs, {{scores.x, scores.y, scores.z, scores.w}}, changes);
 #pragma unroll
     for (int i = 0; i < KEYS / 16; i++)
-        if (KIND == RECURRENCE_DELTA && WHOLE)
-            carry<KEYS>(state.at[i], rows, 16 * i, gain, carried);
+        if (KIND != RECURRENCE_MAMBA2 && WHOLE)
+            carry<KIND, KEYS>(state.at[i], mix, rows, 16 * i, gain, carried);
     return narrowed(outputs);
 }
 
@@ -322,6 +381,8 @@ DEVICE Operand run_chunk(State<KEYS> &state, const Mix &mix, const Rows &rows, i
 #define KERNEL_FOR(kernel, shape)                                                                  \
     ((shape).kind == RECURRENCE_DELTA                                                              \
          ? ((shape).key_size == 64 ? kernel<RECURRENCE_DELTA, 64> : kernel<RECURRENCE_DELTA, 128>) \
+     : (shape).kind == RECURRENCE_KIMI                                                             \
+         ? ((shape).key_size == 64 ? kernel<RECURRENCE_KIMI, 64> : kernel<RECURRENCE_KIMI, 128>)   \
      : (shape).key_size == 64  ? kernel<RECURRENCE_MAMBA2, 64>                                     \
      : (shape).key_size == 128 ? kernel<RECURRENCE_MAMBA2, 128>                                    \
                                : kernel<RECURRENCE_MAMBA2, 256>)

@@ -28,6 +28,13 @@ typedef struct {
     float unused[2]; // copies are of 16 bytes
 } Pace;
 
+// Before Kimi's pace, whose own log_decay is 0, stands that of each channel in float16: its
+// *fades*.
+#define FADES(kind, keys) ((kind) == RECURRENCE_KIMI ? (keys) : 0)
+
+// The decays of a whole chunk must stay within bfloat16's range.
+#define LEAST_LOG_DECAY (-5.0F)
+
 // A *token* is a row of 16-bit places. Its convolved signals are bfloat16 whatever the model's
 // type, for the sake of their range. A record is
 //

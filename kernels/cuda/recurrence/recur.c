@@ -15,9 +15,15 @@ bool recurrence_check(const Gpu *gpu, const Recurrence *shape, Error *err) {
     if (shape->kind == RECURRENCE_MAMBA2 && keys != 64 && keys != 128 && keys != 256)
         return FAIL(err, CODE_UNIMPLEMENTED,
                     "CUDA runs Mamba2 with state sizes 64, 128 and 256, not %d", keys);
-    if (shape->kind == RECURRENCE_DELTA && keys != 64 && keys != 128)
+    if (shape->kind != RECURRENCE_MAMBA2 && keys != 64 && keys != 128)
         return FAIL(err, CODE_UNIMPLEMENTED,
                     "CUDA runs the delta net with key sizes 64 and 128, not %d", keys);
+    if (shape->kind == RECURRENCE_KIMI &&
+        (shape->least_log_decay == 0 || shape->least_log_decay < LEAST_LOG_DECAY))
+        return FAIL(
+            err, CODE_UNIMPLEMENTED,
+            "CUDA needs Kimi delta attention's log decay to have a lower bound of %g or more",
+            LEAST_LOG_DECAY);
     if (values < 16 || values > MAX_VALUE_SIZE || values % 16 != 0)
         return FAIL(err, CODE_UNIMPLEMENTED,
                     "CUDA needs a recurrent head's size to be a multiple of 16 up to %d, not %d",
@@ -37,9 +43,9 @@ static StateLayout layout_of(const Recurrence *shape) {
     const int keys = shape->groups * shape->key_size, heads = shape->groups * shape->heads;
     StateLayout layout = {.signals = {[SIGNAL_KEY] = 0, [SIGNAL_VALUE] = keys}};
     layout.paces = keys + heads * shape->value_size;
+    const int pace = FADES(shape->kind, shape->key_size) + (int)(sizeof(Pace) / sizeof(uint16_t));
     // Whole lines of the cache, as the signals are.
-    layout.pending_width =
-        ROUND_UP(layout.paces + heads * (int)(sizeof(Pace) / sizeof(uint16_t)), 64);
+    layout.pending_width = ROUND_UP(layout.paces + heads * pace, 64);
     layout.signals[SIGNAL_QUERY] = layout.pending_width;
     layout.width = layout.pending_width + keys;
     layout.pending_offset = sizeof(float) * heads * shape->key_size * shape->value_size;
@@ -95,9 +101,10 @@ static SpanCounts counts_to_launch(const Gpu *gpu) {
 }
 
 // The kernels read the wide signals 16 bytes at a time.
-static bool is_aligned(const RecurOp *op) {
+static bool is_aligned(const Recurrence *shape, const RecurOp *op) {
+    const Signal last = shape->kind == RECURRENCE_KIMI ? SIGNAL_STEP : SIGNAL_GATE;
     int all = op->width;
-    for (Signal signal = 0; signal <= SIGNAL_GATE; signal++)
+    for (Signal signal = 0; signal <= last; signal++)
         all |= op->signals[signal].first | op->signals[signal].stride;
     return all % 8 == 0;
 }
@@ -108,7 +115,7 @@ void gpu_recur(Backend *backend, const RecurOp *op) {
     const Recurrence *shape = &gpu->limits.recurrence;
     if (shape->groups == 0 || queue_failed(queue))
         return;
-    if (!is_aligned(op)) {
+    if (!is_aligned(shape, op)) {
         error_set(&queue->fault, CODE_UNIMPLEMENTED,
                   "CUDA needs a recurrent layer's signals to start at multiples of 8 columns");
         return;

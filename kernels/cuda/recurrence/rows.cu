@@ -55,6 +55,13 @@ DEVICE void pace_run(const RecurArgs &args, const Span &span, int first, int end
     }
 }
 
+DEVICE void fade_run(const RecurArgs &args, const Span &span, int first, int end, int head) {
+    const ChannelRates rates = load_channel_rates(args, head);
+    const int place = args.layout.paces + head * (args.shape.key_size + PACE_PLACES);
+    for (int row = span.first_row + first; row < span.first_row + end; row++)
+        store_fades(token_at(args, row) + place, args, rates, row, head);
+}
+
 static __global__ void __launch_bounds__(FLAT_THREADS, 3) convolve_runs(const RecurArgs args) {
     take_turn();
     const Recurrence &shape = args.shape;
@@ -68,7 +75,9 @@ static __global__ void __launch_bounds__(FLAT_THREADS, 3) convolve_runs(const Re
         const Span span = all_spans(args)[run.span];
         const int end = min(run.offset + RUN_TOKENS, span.length);
         const int signal = min(task / key_strips, (int)SIGNAL_VALUE);
-        if (task == tasks - 1)
+        if (task == tasks - 1 && shape.kind == RECURRENCE_KIMI)
+            fade_run(args, span, run.offset, end, group);
+        else if (task == tasks - 1)
             pace_run(args, span, run.offset, end, group);
         else
             convolve_run(args, span, run.offset, end,

@@ -21,10 +21,10 @@ struct Job : RecurArgs {
 
 // From the span's token number `first` on, in whole chunks. A warp has its scheduler to itself, so
 // nothing hides its arithmetic: the stages within a span get by with little.
-template <int KEYS>
+template <RecurrenceKind KIND, int KEYS>
 DEVICE void copy_stage(const Job &job, const char *stage, const Slice &slice, const Span &span,
                        int first) {
-    const int row_bytes = SLICE_ROW_BYTES(KEYS, job.columns), step = job.columns / 4;
+    const int row_bytes = SLICE_ROW_BYTES(KIND, KEYS, job.columns), step = job.columns / 4;
     const int rows =
         min(job.stage_chunks * CHUNK_TOKENS, ROUND_UP(span.length - first, CHUNK_TOKENS));
     int row = threadIdx.x / 8;
@@ -72,14 +72,14 @@ DEVICE void write_chunk(Writer &writer, const Span &span, const Operand &y) {
 template <RecurrenceKind KIND, int KEYS>
 DEVICE void scan_part(const Job &job, const Span &span, int head, int first_column) {
     const int warp = uniform(threadIdx.x / WARP), column = first_column + warp * 16;
-    const int row_bytes = SLICE_ROW_BYTES(KEYS, job.columns),
+    const int row_bytes = SLICE_ROW_BYTES(KIND, KEYS, job.columns),
               chunk_bytes = CHUNK_TOKENS * row_bytes;
     const int stage_tokens = job.stage_chunks * CHUNK_TOKENS;
     const int pending = span.first_position % CHUNK_TOKENS;
     Mix *mixes = (Mix *)shared_memory();
-    const char *stages = (const char *)(mixes + job.stage_chunks);
-    const Slice slice = find_slice(job, head, first_column, job.columns);
-    copy_stage<KEYS>(job, stages, slice, span, -pending);
+    char *stages = (char *)(mixes + job.stage_chunks);
+    const Slice slice = find_slice(job, head, first_column, job.columns, FADES(KIND, KEYS));
+    copy_stage<KIND, KEYS>(job, stages, slice, span, -pending);
 
     const float skip = KIND == RECURRENCE_MAMBA2 ? job.op.skips[head] : 0;
     State<KEYS> state = {};
@@ -95,12 +95,12 @@ DEVICE void scan_part(const Job &job, const Span &span, int head, int first_colu
     };
 
     for (int first = -pending, turn = 0; first < span.length; first += stage_tokens, turn ^= 1) {
-        const char *stage = stages + turn * job.stage_chunks * chunk_bytes;
+        char *stage = stages + turn * job.stage_chunks * chunk_bytes;
         wait_for_copies<0>();
         __syncthreads();
         if (first + stage_tokens < span.length)
-            copy_stage<KEYS>(job, stages + (turn ^ 1) * job.stage_chunks * chunk_bytes, slice, span,
-                             first + stage_tokens);
+            copy_stage<KIND, KEYS>(job, stages + (turn ^ 1) * job.stage_chunks * chunk_bytes, slice,
+                                   span, first + stage_tokens);
         const int tokens = min(stage_tokens, span.length - first), whole = tokens / CHUNK_TOKENS;
         for (int c = warp; c * CHUNK_TOKENS < tokens; c += job.columns / 16)
             make_mix<KIND, KEYS>(mixes[c], stage + c * chunk_bytes, row_bytes, skip);
@@ -137,7 +137,7 @@ void launch_scan(Queue *queue, const RecurArgs *args, int spans) {
     const int parts = shape.value_size > 64 && shape.value_size % 32 == 0 ? 2 : 1;
     const int columns = shape.value_size / parts;
     const size_t chunk_bytes =
-        sizeof(Mix) + 2 * CHUNK_TOKENS * SLICE_ROW_BYTES(shape.key_size, columns);
+        sizeof(Mix) + 2 * CHUNK_TOKENS * SLICE_ROW_BYTES(shape.kind, shape.key_size, columns);
     const int fit = (int)(MIN(MAX_SHARED, queue->shared_limit) / chunk_bytes);
     const int stage_chunks = MIN(MAX_STAGE_CHUNKS, fit);
     const Grid grid = {striding_blocks(queue, spans * shape.groups * shape.heads * parts),

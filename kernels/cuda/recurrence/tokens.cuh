@@ -154,7 +154,7 @@ DEVICE uint2 convolve(const Recurrence &shape, int signal, const Filter &filter,
             sum = fmaf(inputs[tap].at[c], filter.taps[c * MAX_TAPS + tap], sum);
         out[c] = silu(sum);
     }
-    if (shape.kind == RECURRENCE_DELTA && signal != SIGNAL_VALUE) {
+    if (shape.kind != RECURRENCE_MAMBA2 && signal != SIGNAL_VALUE) {
         const float own =
             fmaf(out[0], out[0], out[1] * out[1]) + fmaf(out[2], out[2], out[3] * out[3]);
         const float squares = sum_lanes(own, WARP) + RECURRENCE_LENGTH_EPSILON;
@@ -182,7 +182,7 @@ DEVICE HeadRates load_rates(const RecurArgs &args, int head) {
 DEVICE float4 pace_of(const RecurArgs &args, HeadRates rates, int row, int group, int member) {
     const uint16_t *input = input_at(args, row);
     const Columns *signals = args.op.signals;
-    const bool is_delta = args.shape.kind == RECURRENCE_DELTA;
+    const bool is_delta = args.shape.kind != RECURRENCE_MAMBA2;
     const uint16_t step = input[column_of(signals[SIGNAL_STEP], group, member)];
     const uint16_t strength =
         is_delta ? input[column_of(signals[SIGNAL_STRENGTH], group, member)] : 0;
@@ -193,10 +193,44 @@ DEVICE float4 pace_of(const RecurArgs &args, HeadRates rates, int row, int group
     return {log_decay < -64 ? -64 : log_decay, is_delta ? sigmoid : t, 0, 0};
 }
 
+// Kimi's, with four channels in each lane of a warp.
+struct ChannelRates {
+    float rate, step_biases[4];
+};
+
+DEVICE ChannelRates load_channel_rates(const RecurArgs &args, int head) {
+    const int channel = threadIdx.x % WARP * 4, keys = args.shape.key_size;
+    ChannelRates rates = {LOG2_E * fast_exp2(LOG2_E * args.op.rates[head])};
+    if (channel < keys)
+        load_floats(rates.step_biases, args.op.step_biases + head * keys + channel);
+    return rates;
+}
+
+// Writes a token's fades, and its pace after them.
+DEVICE void store_fades(uint16_t *to, const RecurArgs &args, const ChannelRates &rates, int row,
+                        int head) {
+    const int channel = threadIdx.x % WARP * 4, keys = args.shape.key_size;
+    if (channel >= keys)
+        return;
+    const uint16_t *input = input_at(args, row);
+    const Columns *signals = args.op.signals;
+    const float strength = widen(args.type, input[column_of(signals[SIGNAL_STRENGTH], head, 0)]);
+    Four logs = widen_four(
+        args.type, *(const uint2 *)(input + column_of(signals[SIGNAL_STEP], head, channel)));
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        logs.at[i] = __fdividef(LOG2_E * args.shape.least_log_decay,
+                                1 + fast_exp2(-rates.rate * (logs.at[i] + rates.step_biases[i])));
+    *(uint2 *)(to + channel) = {pack(DTYPE_F16, logs.at[0], logs.at[1]),
+                                pack(DTYPE_F16, logs.at[2], logs.at[3])};
+    if (channel == 0)
+        *(float4 *)(to + keys) = {0, __fdividef(1, 1 + fast_exp2(-LOG2_E * strength)), 0, 0};
+}
+
 // ---- The gate and the norm. HEAD_LANES lanes have a head, and those past its end have zeros.
 
 DEVICE Eight load_norm_weights(const RecurArgs &args, int head, int value) {
-    const bool shared = args.shape.kind == RECURRENCE_DELTA;
+    const bool shared = args.shape.kind != RECURRENCE_MAMBA2;
     Eight weights;
     load_floats(weights.at,
                 args.op.norm.weight + (shared ? 0 : head * args.shape.value_size) + value);

@@ -84,13 +84,19 @@ DEVICE void convolve_strip(const Job &job, const Item &item, const Channels &at,
 }
 
 // The warps share out the strips of the query and the key, the values, and the pace.
-template <int KEYS>
+template <RecurrenceKind KIND, int KEYS>
 DEVICE void make_token(const Job &job, const Item &item) {
     constexpr int STRIPS = CEIL_DIV(KEYS, STRIP);
     const int values = job.shape.value_size;
     uint16_t *token = (uint16_t *)(item.tokens + item.slot * item.row_bytes);
 #pragma unroll 1
     for (int task = uniform(threadIdx.x / WARP); task <= 2 * STRIPS + 1; task += values / 16) {
+        if (task == 2 * STRIPS + 1 && KIND == RECURRENCE_KIMI) {
+            const ChannelRates rates = load_channel_rates(job, item.head);
+            wait_for_inputs();
+            store_fades(token + 2 * KEYS + values, job, rates, item.span.first_row, item.head);
+            continue;
+        }
         if (task == 2 * STRIPS + 1) {
             const HeadRates rates = load_rates(job, item.head);
             wait_for_inputs();
@@ -118,10 +124,10 @@ DEVICE void keep_tokens(const Job &job, const Item &item) {
     for (int slot = first + own; slot <= item.slot; slot += warps) {
         const uint16_t *from = (const uint16_t *)(item.tokens + slot * item.row_bytes);
         uint16_t *to = pending_at(job, item.span.state_to, slot);
-        for (int i = first_place + threadIdx.x % WARP * 8; i <= end; i += WARP * 8) {
+        for (int i = first_place + threadIdx.x % WARP * 8; i <= end + slice.fades; i += WARP * 8) {
             const int place = i < 2 * KEYS ? slice.key + i - KEYS
                               : i < end    ? slice.values + i - 2 * KEYS
-                                           : slice.pace;
+                                           : slice.pace + i - end;
             *(uint4 *)(to + place) = *(const uint4 *)(from + i);
         }
     }
@@ -173,7 +179,7 @@ DEVICE void update_head(const Job &job, const Item &item, Shared &shared) {
     const float skip = KIND == RECURRENCE_MAMBA2 ? job.op.skips[item.head] : 0;
     const Eight weights =
         has_values(job) ? load_norm_weights(job, item.head, threadIdx.x * 8) : Eight{};
-    make_token<KEYS>(job, item);
+    make_token<KIND, KEYS>(job, item);
     wait_for_inputs();
     uint4 gates = {0, 0, 0, 0};
     if (has_values(job))
@@ -181,9 +187,13 @@ DEVICE void update_head(const Job &job, const Item &item, Shared &shared) {
     wait_for_copies<1>();
     __syncthreads();
 
+    if (KIND == RECURRENCE_KIMI && !is_whole) { // its mix changes the tokens
+        keep_tokens<KEYS>(job, item);
+        __syncthreads();
+    }
     if (column == 0)
         make_mix<KIND, KEYS>(shared.mix, item.tokens, item.row_bytes, skip);
-    if (!is_whole)
+    if (KIND != RECURRENCE_KIMI && !is_whole)
         keep_tokens<KEYS>(job, item);
     wait_for_copies<0>();
     State<KEYS> state;
@@ -218,16 +228,17 @@ static __global__ void __launch_bounds__(MAX_THREADS, KEYS <= 128 ? 2 : 1)
                            head / shape.heads,
                            head % shape.heads,
                            span.first_position % CHUNK_TOKENS,
-                           find_slice(job, head, 0, shape.value_size),
+                           find_slice(job, head, 0, shape.value_size, FADES(KIND, KEYS)),
                            (char *)(&shared + 1),
-                           SLICE_ROW_BYTES(KEYS, shape.value_size)};
+                           SLICE_ROW_BYTES(KIND, KEYS, shape.value_size)};
         update_head<KIND, KEYS>(job, item, shared);
     }
     wait_for_inputs(); // with no work too, or the next kernel would not wait for the one before
 }
 
 size_t update_shared_bytes(const Recurrence *shape) {
-    return sizeof(Shared) + CHUNK_TOKENS * SLICE_ROW_BYTES(shape->key_size, shape->value_size) +
+    return sizeof(Shared) +
+           CHUNK_TOKENS * SLICE_ROW_BYTES(shape->kind, shape->key_size, shape->value_size) +
            sizeof(float) * shape->key_size * shape->value_size;
 }
 

@@ -16,7 +16,7 @@ STATE_BYTES = 4
 
 @dataclass(frozen=True)
 class Mixer:
-    kind: str  # mamba2 or delta
+    kind: str  # mamba2, delta or kimi
     hidden: int
     groups: int
     heads: int  # in a group
@@ -24,13 +24,13 @@ class Mixer:
     value_size: int
 
     def sized(self, bench: Bench) -> "Mixer":
-        return Mixer(self.kind, 128, 1, 2, 64, 16) if bench.small else self
+        return Mixer(self.kind, 128, 1, min(self.heads, 2), 64, 16) if bench.small else self
 
     def work(self, sequences: int, tokens: int) -> Work:
         """Each matrix is read once, and a token's signals and output pass once."""
         values = self.groups * self.heads * self.value_size
         places = 2 * self.groups * self.key_size + 3 * values
-        products = 3 if self.kind == "delta" else 2
+        products = 2 if self.kind == "mamba2" else 3
         return Work(
             sequences * (STATE_BYTES * values * self.key_size + VALUE_BYTES * tokens * places),
             sequences * tokens * 2 * products * values * self.key_size,
@@ -74,6 +74,7 @@ class Recur:
 MIXERS = {
     "Mamba2": Mixer("mamba2", 2688, 8, 8, 128, 64),  # Nemotron-3-Nano's
     "delta net": Mixer("delta", 2048, 16, 2, 128, 128),  # Qwen3-Next's and Qwen3.5-35B-A3B's
+    "Kimi delta": Mixer("kimi", 4096, 16, 1, 128, 128),  # GLM-5.3-Flash's, on one of four ranks
 }
 
 RECURRENT_KERNELS = tuple(
