@@ -16,6 +16,7 @@ enum {
 
 enum {
     TOKEN_LAST_SAMPLED = -1, // in Batch.tokens
+    TOKEN_TO_DRAFT = -2,     // there too, but never by the time that a back end sees them
     TARGET_SAMPLE = -1,      // in Pick.target
     TOP_NONE = -1,           // in Pick.top
     AFTER_ANY = -1,          // in Ban.after

@@ -286,7 +286,9 @@ typedef struct LatentAttentionOp LatentAttentionOp;
 typedef struct StreamsOp StreamsOp; // in streams.h
 typedef struct IndexOp IndexOp;     // in index.h
 typedef struct NgramsOp NgramsOp;   // in ngrams.h
-typedef struct TapOp TapOp;         // in taps.h
+typedef struct KeepOp KeepOp;       // in prediction.h
+typedef struct JoinOp JoinOp;
+typedef struct TapOp TapOp; // in taps.h
 typedef struct CacheTapOp CacheTapOp;
 
 typedef struct Ops Ops;
@@ -304,6 +306,9 @@ typedef struct {
 
 struct Ops {
     void (*close)(Backend *backend);
+    // Another back end on the same stream or threads, for a second model. It is configured by
+    // itself and has its own workspace, slots and steps. Close it first.
+    Backend *(*open_sibling)(Backend *backend, Error *err);
 
     // Memory. A region keeps its address while it is unmapped, so captured graphs stay valid. It is
     // mapped and unmapped whole; unmapping waits for the device, and loses the contents.
@@ -388,6 +393,8 @@ struct Ops {
     void (*streams)(Backend *backend, const StreamsOp *op);
     void (*index)(Backend *backend, const IndexOp *op);
     void (*ngrams)(Backend *backend, const NgramsOp *op);
+    void (*keep)(Backend *backend, const KeepOp *op);
+    void (*join)(Backend *backend, const JoinOp *op);
     void (*tap)(Backend *backend, const TapOp *op);
     void (*tap_cache)(Backend *backend, const CacheTapOp *op);
     void (*head)(Backend *backend, const HeadOp *op);

@@ -12,6 +12,7 @@ typedef struct {
     Placement placement;
     Registry registry;
     Model *model;
+    bool quantizes; // weights as they load
 } Blueprint;
 
 typedef enum {
@@ -26,5 +27,10 @@ bool blueprint_draw(Blueprint *self, const Device *device, const Budget *budget,
                     const Worker__Setup *setup, WeightsAtHand weights, Error *err);
 void blueprint_clear(Blueprint *self);
 
+// Declares the model's prediction layer too, to run on `sibling`, which this configures. The caller
+// owns the result, and `limits` must outlive it.
+Model *blueprint_add_predictor(Blueprint *self, Backend *sibling, const Limits *limits,
+                               const Worker__Setup *setup, WeightsAtHand weights, Error *err);
+
 // See summarize_formats. NULL if nothing is quantized and nothing was asked to be, unless `always`.
-char *blueprint_formats(const Blueprint *self, const char *between, bool always);
+char *blueprint_formats(const Model *model, const char *between, bool always);

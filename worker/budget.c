@@ -68,7 +68,7 @@ Limits budget_limits(const Budget *budget, const Device *device, const Worker__S
         .hidden = config->hidden,
         .intermediate = MAX(shard->intermediate.count, shard->shared.own.count),
         .vocab = config->vocab,
-        .sampled_vocab = (int)setup->sampled_vocab,
+        .sampled_vocab = MIN((int)setup->sampled_vocab, config->vocab),
         .vocab_shard = shard->vocab_shard,
         .heads = shard->heads,
         .collective = collective,
@@ -89,17 +89,31 @@ Limits budget_limits(const Budget *budget, const Device *device, const Worker__S
     };
 }
 
-bool budget_plan_cache(Budget *budget, const Device *device, const Worker__Setup *setup,
-                       const Limits *limits, const Registry *registry, Error *err) {
-    const size_t weights =
+static void add_demand(Demand *demand, const Registry *registry) {
+    demand->weights +=
         registry_bytes(registry, CLASS_WEIGHT) + registry_bytes(registry, CLASS_SCALE);
-    const size_t record = registry_record_bytes(registry);
-    const size_t block = registry_block_bytes(registry) + record; // the least that can run
+    demand->work +=
+        registry_bytes(registry, CLASS_DERIVED) + registry_bytes(registry, CLASS_SCRATCH);
+    demand->block += registry_block_bytes(registry);
+    demand->record += registry_record_bytes(registry);
+}
+
+Demand budget_demand(const Registry *target, const Registry *draft) {
+    Demand demand = {0};
+    add_demand(&demand, target);
+    if (draft)
+        add_demand(&demand, draft);
+    return demand;
+}
+
+bool budget_plan_cache(Budget *budget, const Device *device, const Worker__Setup *setup,
+                       const Limits *limits, Demand demand, Error *err) {
+    const size_t weights = demand.weights;
+    const size_t block = demand.block + demand.record; // the least that can run
     // Beside the registry there are kernels, graphs and libraries' buffers, which load at first
     // use.
     const size_t margin = device->is_gpu ? MIN(GIB, budget->total_bytes / 16) : 128 * MIB;
-    const size_t rest =
-        registry_bytes(registry, CLASS_DERIVED) + registry_bytes(registry, CLASS_SCRATCH) + margin;
+    const size_t rest = demand.work + margin;
     if (weights + rest + block > budget->free_bytes)
         return FAIL(err, CODE_RESOURCE_EXHAUSTED,
                     "the model is too large for %s: this rank needs %s for weights and %s to work "
@@ -122,8 +136,8 @@ bool budget_plan_cache(Budget *budget, const Device *device, const Worker__Setup
         budget->cache_bytes = MIN(allowed - weights - rest, budget->spare_bytes);
     } else {
         // The host's memory is not ours alone. Within half of it, one whole context should fit.
-        const size_t context = record + registry_block_bytes(registry) *
-                                            CEIL_DIV(limits->max_length, limits->block_size);
+        const size_t context =
+            demand.record + demand.block * CEIL_DIV(limits->max_length, limits->block_size);
         budget->cache_bytes = MAX(
             MIN(MAX(CPU_CACHE_BYTES / device->sharers, context), budget->spare_bytes / 2), block);
     }

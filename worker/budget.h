@@ -10,6 +10,15 @@ typedef struct {
     size_t cache_bytes;             // what it should take
 } Budget;
 
+// What a rank's registries take together.
+typedef struct {
+    size_t weights, work; // the second is all else but the cache
+    size_t block, record; // each one of the cache
+} Demand;
+
+// `draft` may be NULL.
+Demand budget_demand(const Registry *target, const Registry *draft);
+
 bool budget_open(Budget *budget, const Device *device, Error *err);
 
 Limits budget_limits(const Budget *budget, const Device *device, const Worker__Setup *setup,
@@ -18,4 +27,4 @@ Limits budget_limits(const Budget *budget, const Device *device, const Worker__S
 // Sizes the cache, once all entries are declared and before any is mapped. A model that leaves no
 // room for one block is refused with the figures.
 bool budget_plan_cache(Budget *budget, const Device *device, const Worker__Setup *setup,
-                       const Limits *limits, const Registry *registry, Error *err);
+                       const Limits *limits, Demand demand, Error *err);

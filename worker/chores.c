@@ -27,6 +27,7 @@ struct Chores {
     const ModelConfig *config;
     char *config_overrides;
     uint64_t seed;
+    Drafter *drafter;
     Trainer *trainer;
     struct { // a trainer's buffer. Opening takes a while, so it stays open for its whole update.
         uint8_t handle[IPC_HANDLE_BYTES];
@@ -36,12 +37,12 @@ struct Chores {
     Answer answer;
 };
 
-Chores *chores_new(Loader *loader, const World *world, const ModelConfig *config,
+Chores *chores_new(Loader *loader, Drafter *drafter, const World *world, const ModelConfig *config,
                    const Worker__Setup *setup) {
     Chores *chores = NEW(Chores);
-    *chores = (Chores){loader,     loader->registry, loader->registry->backend,
-                       world,      config,           xstrdup(setup->config_overrides),
-                       setup->seed};
+    *chores = (Chores){loader,      loader->registry, loader->registry->backend,
+                       world,       config,           xstrdup(setup->config_overrides),
+                       setup->seed, drafter};
     return chores;
 }
 
@@ -73,10 +74,19 @@ void chores_free(Chores *chores) {
     free(chores);
 }
 
+static bool measure(Footprint *footprint, const Chores *chores, Error *err) {
+    const Registry *draft = drafter_registry(chores->drafter);
+    if (!sleep_measure(footprint, chores->registry, err))
+        return false;
+    if (draft && !chores->backend->is_host)
+        footprint->own += sleep_mapped_bytes(draft);
+    return true;
+}
+
 // `before` is the rank's own memory at the start of the chore.
 static bool report_memory(Chores *chores, size_t before, Error *err) {
     Footprint now;
-    if (!sleep_measure(&now, chores->registry, err))
+    if (!measure(&now, chores, err))
         return false;
     uint64_t addresses = 0;
     for (const Entry *entry = chores->registry->entries; entry; entry = entry->hh.next)
@@ -87,17 +97,27 @@ static bool report_memory(Chores *chores, size_t before, Error *err) {
     PROTO_SET(memory, rank, chores->world->rank);
     PROTO_SET(memory, freed_bytes, before - MIN(before, now.own));
     PROTO_SET(memory, remaining_bytes, now.used);
-    PROTO_SET(memory, graphs_captured, chores->backend->graphs_captured);
+    PROTO_SET(memory, graphs_captured,
+              chores->backend->graphs_captured +
+                  (chores->drafter ? chores->drafter->device.backend->graphs_captured : 0));
     PROTO_SET(memory, addresses, addresses);
     return true;
+}
+
+// No update brings a draft model, so it sleeps at level 1 at most.
+static bool save(Chores *chores, int level, Error *err) {
+    Registry *draft = drafter_registry(chores->drafter);
+    return sleep_prepare(chores->registry, level, err) && (!draft || sleep_prepare(draft, 1, err));
 }
 
 static bool reside(Chores *chores, const Worker__Reside *order, Error *err) {
     close_shared(chores);
     if (order->weights_level == 2)
         loader_rewind(chores->loader);
+    Registry *draft = drafter_registry(chores->drafter);
     Footprint before;
-    return sleep_measure(&before, chores->registry, err) &&
+    return measure(&before, chores, err) &&
+           (!draft || sleep_reside(draft, order->weights_level > 0, order->cache_asleep, err)) &&
            sleep_reside(chores->registry, (int)order->weights_level, order->cache_asleep, err) &&
            report_memory(chores, before.own, err);
 }
@@ -127,8 +147,7 @@ static bool digest(Chores *chores, Error *err) {
 static void discard_weights(Chores *chores, bool scales) {
     loader_rewind(chores->loader);
     for (Entry *entry = chores->registry->entries; entry; entry = entry->hh.next)
-        if (entry->kind == CLASS_WEIGHT ||
-            (scales && entry->kind == CLASS_SCALE && entry->slice.form != VECTOR_SCALES))
+        if (entry->kind == CLASS_WEIGHT || (scales && entry_scales_weights(entry)))
             registry_set_valid(chores->registry, entry, false);
 }
 
@@ -178,8 +197,10 @@ static bool check(Chores *chores, const Worker__Tensors *order, Error *err) {
 static bool expect(Chores *chores, const Worker__Tensors *order, Error *err) {
     if (order->dummy)
         return dummy_load(chores->loader, chores->seed, err);
-    if (*order->folder)
+    if (*order->folder) {
+        drafter_reload(chores->drafter, chores->loader->reporter);
         return folder_load(&chores->answer.done.fingerprint, chores->loader, order->folder, err);
+    }
     Tensor *tensors = read_list(order);
     loader_expect(chores->loader, tensors, order->n_list);
     free(tensors);
@@ -242,7 +263,7 @@ static bool carry_out(Chores *chores, const Worker__Order *order, ProtobufCBinar
                       Error *err) {
     switch (order->kind_case) {
     case WORKER__ORDER__KIND_SAVE:
-        return sleep_prepare(chores->registry, (int)order->save->level, err);
+        return save(chores, (int)order->save->level, err);
     case WORKER__ORDER__KIND_RESIDE:
         return reside(chores, order->reside, err);
     case WORKER__ORDER__KIND_DIGEST:

@@ -3,12 +3,13 @@
 #pragma once
 
 #include "common/checkpoint/config.h"
+#include "worker/drafts/drafter.h"
 #include "worker/weights/trainer.h"
 
 typedef struct Chores Chores;
 
-// All is borrowed for the life of the chores, but for `setup`.
-Chores *chores_new(Loader *loader, const World *world, const ModelConfig *config,
+// All is borrowed for the life of the chores, but for `setup`. The drafter may be NULL.
+Chores *chores_new(Loader *loader, Drafter *drafter, const World *world, const ModelConfig *config,
                    const Worker__Setup *setup);
 void chores_free(Chores *chores);
 

@@ -8,7 +8,7 @@
 #include "common/capacity.h"
 #include "common/log.h"
 #include "common/wire.h"
-#include "worker/blueprint.h"
+#include "worker/drafts/drafter.h"
 #include "worker/layers/kv_cache.h"
 #include "worker/weights/folder.h"
 
@@ -33,8 +33,7 @@ static bool open_device(Device *device, Budget *budget, const Worker__Inspection
     return device->backend && (imagined || budget_open(budget, device, err));
 }
 
-static bool has_weights(const Worker__Inspection *order) {
-    const char *dir = order->setup->model_dir;
+static bool has_weights(const char *dir, bool is_remote) {
     Error err;
     Checkpoint *checkpoint = checkpoint_open(dir, &err);
     checkpoint_close(checkpoint);
@@ -42,10 +41,15 @@ static bool has_weights(const Worker__Inspection *order) {
         return true;
     // A folder that has some of its shards lacks the others, and that is a fault.
     glob_t found = {0};
-    const bool some =
-        !order->is_remote && chdir(dir) == 0 && glob("*.safetensors", 0, NULL, &found) == 0;
+    const bool some = !is_remote && chdir(dir) == 0 && glob("*.safetensors", 0, NULL, &found) == 0;
     globfree(&found);
     return some;
+}
+
+static WeightsAtHand weights_in(const char *dir, bool is_remote, const Worker__Setup *setup) {
+    return setup->dummy_weights          ? WEIGHTS_MADE_UP
+           : has_weights(dir, is_remote) ? WEIGHTS_ON_DISK
+                                         : WEIGHTS_GUESSED;
 }
 
 static void print_layers(const ModelConfig *config) {
@@ -76,47 +80,55 @@ static void print_model(const Blueprint *plan, WeightsAtHand weights) {
     print_layers(config);
     if (config->quantization.method != METHOD_NONE)
         printf("method    %s\n", quant_method_name(config->quantization.method));
-    char *formats = blueprint_formats(plan, "\n          ", true);
+    char *formats = blueprint_formats(plan->model, "\n          ", true);
     printf("formats   %s\n", formats);
     free(formats);
     if (weights == WEIGHTS_GUESSED)
         puts("          (from config.json alone: the weights are not here, and were not checked)");
 }
 
+static void print_drafter(const Drafter *drafter) {
+    const ModelConfig *config = drafter->model->trunk.config;
+    char *formats = blueprint_formats(drafter->model, "; ", true);
+    if (drafter->is_layer)
+        printf("drafts    its prediction layer, in %s\n", formats);
+    else
+        printf("drafts    %s: %d layers of width %d, in %s\n", family_name(config->family),
+               config->layers, config->hidden, formats);
+    free(formats);
+}
+
 static void ignore_progress(void *context, size_t done, size_t total) {
     (void)context, (void)done, (void)total;
 }
 
-static bool plan_rank(RankRoom *room, Blueprint *plan, const Device *device, Budget *budget,
-                      const Worker__Inspection *order, WeightsAtHand weights, Error *err) {
-    const Worker__Setup *setup = order->setup;
+static bool plan_rank(RankRoom *room, Blueprint *plan, Drafter *drafter, const Device *device,
+                      Budget *budget, const Worker__Setup *setup, WeightsAtHand weights,
+                      Error *err) {
     const int rank = device->channel->collective.rank;
-    Registry *registry = &plan->registry;
-    if (!blueprint_draw(plan, device, budget, setup, weights, err))
-        return false;
+    const Demand demand = budget_demand(&plan->registry, drafter_registry(drafter));
     if (rank == 0)
         print_model(plan, weights);
-    printf(
-        "rank %-4d %s of weights and %s to work in, on %s with %s free\n", rank,
-        byte_size(registry_bytes(registry, CLASS_WEIGHT) + registry_bytes(registry, CLASS_SCALE))
-            .text,
-        byte_size(registry_bytes(registry, CLASS_DERIVED) + registry_bytes(registry, CLASS_SCRATCH))
-            .text,
-        device->name, byte_size(budget->free_bytes).text);
+    if (rank == 0 && drafter)
+        print_drafter(drafter);
+    printf("rank %-4d %s of weights and %s to work in, on %s with %s free\n", rank,
+           byte_size(demand.weights).text, byte_size(demand.work).text, device->name,
+           byte_size(budget->free_bytes).text);
     static const char *const places[] = {"among those weights", "in the host's memory",
                                          "left in their files"};
     if (plan->config.ngrams.layers > 0)
         printf("          %s of n-grams, %s (--ngram-table)\n",
                byte_size(plan->model->trunk.table_bytes).text, places[plan->placement]);
-    const Loader loader = {registry, plan->model->alias, {ignore_progress}};
+    const Loader loader = {&plan->registry, plan->model->alias, {ignore_progress}};
     uint64_t fingerprint;
     if (rank == 0 && weights == WEIGHTS_ON_DISK &&
         !folder_check(&fingerprint, &loader, setup->model_dir, err))
         return false;
-    if (!budget_plan_cache(budget, device, setup, &plan->limits, registry, err))
+    if (rank == 0 && !drafter_check(drafter, loader.reporter, err))
         return false;
-    *room = (RankRoom){registry_block_bytes(registry), registry_record_bytes(registry),
-                       budget->cache_bytes, budget->spare_bytes};
+    if (!budget_plan_cache(budget, device, setup, &plan->limits, demand, err))
+        return false;
+    *room = (RankRoom){demand.block, demand.record, budget->cache_bytes, budget->spare_bytes};
     return true;
 }
 
@@ -138,9 +150,9 @@ static bool plan_cache(const CacheNeeds *needs, const char *type, Error *err) {
 
 static bool inspect(const Worker__Inspection *order, Error *err) {
     const Worker__Setup *setup = order->setup;
-    const WeightsAtHand weights = setup->dummy_weights ? WEIGHTS_MADE_UP
-                                  : has_weights(order) ? WEIGHTS_ON_DISK
-                                                       : WEIGHTS_GUESSED;
+    const WeightsAtHand weights = weights_in(setup->model_dir, order->is_remote, setup);
+    const WeightsAtHand draft_weights =
+        *setup->draft_dir ? weights_in(setup->draft_dir, true, setup) : weights;
     RankRoom *rooms = NEW_ARRAY(RankRoom, order->ranks);
     CacheNeeds needs = {
         .ranks = rooms,
@@ -159,13 +171,17 @@ static bool inspect(const Worker__Inspection *order, Error *err) {
         Device device = {.channel = &channel};
         Budget budget;
         Blueprint plan = {0};
+        Drafter *drafter = NULL;
         ok = open_device(&device, &budget, order, err) &&
-             plan_rank(&rooms[rank], &plan, &device, &budget, order, weights, err);
+             blueprint_draw(&plan, &device, &budget, setup, weights, err) &&
+             drafter_open(&drafter, &plan, &device, &budget, setup, draft_weights, err) &&
+             plan_rank(&rooms[rank], &plan, drafter, &device, &budget, setup, weights, err);
         if (ok && rank == needs.rank_count - 1) {
             needs.max_slots = plan.limits.max_slots;
             needs.has_state = plan.config.recurrence.layers > 0;
             ok = plan_cache(&needs, kv_cache_name(&plan.limits), err);
         }
+        drafter_free(drafter);
         blueprint_clear(&plan);
         if (device.backend)
             device.backend->ops->close(device.backend);

@@ -5,6 +5,7 @@ worker_core = declare_dependency(
   link_with: static_library('worker',
     'blueprint.c', 'budget.c', 'chores.c', 'cores.c', 'device.c', 'inspect.c', 'link.c', 'runner.c', 'slots.c',
     'checkup.c', 'collective/agreement.c', 'collective/mpi.c', 'collective/world.c',
+    'drafts/drafter.c', 'drafts/drafting.c', 'drafts/ledger.c', 'layers/join.c',
     'layers/taps.c',
     'layers/index.c', 'layers/ngrams.c', 'layers/streams.c', 'models/qwen4_exp.c',
     'weights/table.c', 'weights/table_file.c',

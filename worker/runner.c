@@ -9,6 +9,7 @@
 #include "worker/blueprint.h"
 #include "worker/chores.h"
 #include "worker/collective/agreement.h"
+#include "worker/drafts/drafting.h"
 #include "worker/layers/kv_cache.h"
 #include "worker/slots.h"
 #include "worker/weights/dummy.h"
@@ -28,6 +29,8 @@ typedef struct {
 struct Runner {
     Device device;
     Blueprint plan;
+    Drafter *drafter; // both NULL unless the ranks make drafts
+    Drafting *drafting;
     Loader loader;
     Chores *chores;
     Slots *slots;
@@ -47,15 +50,21 @@ void runner_free(Runner *runner) {
     slots_free(runner->slots);
     chores_free(runner->chores);
     loader_close(&runner->loader, false, false);
+    drafting_free(runner->drafting);
+    drafter_free(runner->drafter);
     blueprint_clear(&runner->plan);
     device_close(&runner->device);
     free(runner);
 }
 
-static void log_formats(const Blueprint *plan) {
-    char *formats = blueprint_formats(plan, "; ", false);
+static void log_formats(const Blueprint *plan, const Drafter *drafter) {
+    char *formats = blueprint_formats(plan->model, "; ", false);
     if (formats)
         log_info("the weights are in %s", formats);
+    free(formats);
+    formats = drafter ? blueprint_formats(drafter->model, "; ", false) : NULL;
+    if (formats)
+        log_info("the drafts' weights are in %s", formats);
     free(formats);
     if (plan->limits.kv_type == KV_FLOATS)
         return;
@@ -64,17 +73,29 @@ static void log_formats(const Blueprint *plan) {
     free(cache);
 }
 
+static bool map_class(Runner *runner, EntryClass kind, Error *err) {
+    Registry *draft = drafter_registry(runner->drafter);
+    return registry_map(&runner->plan.registry, kind, err) &&
+           (!draft || registry_map(draft, kind, err));
+}
+
 bool runner_load(Runner *runner, Worker__Loaded *loaded, const World *world,
                  const Worker__Setup *setup, Reporter reporter, Error *err) {
     Device *device = &runner->device;
     Registry *registry = &runner->plan.registry;
+    const WeightsAtHand weights = setup->dummy_weights ? WEIGHTS_MADE_UP : WEIGHTS_ON_DISK;
     Budget budget;
     if (!device_open(device, world, setup, err) || !budget_open(&budget, device, err) ||
-        !blueprint_draw(&runner->plan, device, &budget, setup,
-                        setup->dummy_weights ? WEIGHTS_MADE_UP : WEIGHTS_ON_DISK, err) ||
+        !blueprint_draw(&runner->plan, device, &budget, setup, weights, err) ||
         !agreement_check_config(world, setup->model_dir, &runner->plan.config, err) ||
-        (!setup->restarts &&
-         !budget_plan_cache(&budget, device, setup, &runner->plan.limits, registry, err)))
+        !drafter_open(&runner->drafter, &runner->plan, device, &budget, setup, weights, err))
+        return false;
+    if (drafter_registry(runner->drafter) &&
+        !agreement_check_config(world, setup->draft_dir, &runner->drafter->plan.config, err))
+        return FAIL_IN(err, "the draft model");
+    const Demand demand = budget_demand(registry, drafter_registry(runner->drafter));
+    if (!setup->restarts &&
+        !budget_plan_cache(&budget, device, setup, &runner->plan.limits, demand, err))
         return false;
     // Ranks that share memory have now all measured it, and none has taken any yet.
     if (!world_agrees(world, runner->plan.limits.max_rows) ||
@@ -84,15 +105,17 @@ bool runner_load(Runner *runner, Worker__Loaded *loaded, const World *world,
             "the ranks' GPUs differ in size; set --max-num-batched-tokens and --max-num-seqs");
 
     if (world->rank == 0)
-        log_formats(&runner->plan);
+        log_formats(&runner->plan, runner->drafter);
     runner->starts_asleep = setup->cache_asleep;
     for (EntryClass kind = 0; kind <= (setup->cache_asleep ? CLASS_SCALE : CLASS_SCRATCH); kind++)
-        if (!registry_map(registry, kind, err))
+        if (!map_class(runner, kind, err))
             return false;
     runner->loader = (Loader){registry, runner->plan.model->alias, reporter};
-    runner->chores = chores_new(&runner->loader, world, &runner->plan.config, setup);
+    runner->chores =
+        chores_new(&runner->loader, runner->drafter, world, &runner->plan.config, setup);
     *loaded = (Worker__Loaded)WORKER__LOADED__INIT;
-    if (!(setup->dummy_weights
+    if (!drafter_load(runner->drafter, setup, reporter, err) ||
+        !(setup->dummy_weights
               ? dummy_load(&runner->loader, setup->seed, err)
               : folder_load(&loaded->fingerprint, &runner->loader, setup->model_dir, err)))
         return false;
@@ -103,12 +126,11 @@ bool runner_load(Runner *runner, Worker__Loaded *loaded, const World *world,
     loaded->dtype = (char *)dtype_name(runner->plan.limits.type);
     loaded->max_rows = runner->plan.limits.max_rows;
     loaded->max_slots = runner->plan.limits.max_slots;
-    loaded->weight_bytes =
-        registry_bytes(registry, CLASS_WEIGHT) + registry_bytes(registry, CLASS_SCALE);
-    loaded->block_bytes = registry_block_bytes(registry);
+    loaded->weight_bytes = demand.weights;
+    loaded->block_bytes = demand.block;
     loaded->kv_cache_dtype = (char *)kv_cache_name(&runner->plan.limits);
     loaded->has_state = runner->plan.config.recurrence.layers > 0;
-    loaded->record_bytes = registry_record_bytes(registry);
+    loaded->record_bytes = demand.record;
     loaded->expert_layers = runner->plan.limits.mixture.layers;
     loaded->experts_per_token = runner->plan.limits.mixture.per_token;
     loaded->experts = runner->plan.limits.mixture.experts;
@@ -151,13 +173,20 @@ bool runner_allocate(Runner *runner, int blocks, int records, Error *err) {
     registry_size_cache(&runner->plan.registry, blocks, records);
     runner->slots = slots_new(&runner->plan.limits, blocks);
     slots_use_records(runner->slots, records);
+    if (drafter_registry(runner->drafter))
+        registry_size_cache(drafter_registry(runner->drafter), blocks, 0);
+    if (runner->drafter) {
+        runner->drafting = drafting_new(runner->drafter, blocks, runner->loader.reporter);
+        slots_use_drafter(runner->slots);
+    }
     if (runner->starts_asleep)
         return true;
     // Prefill and decoding have kernels of their own, which load before a user waits for them.
     const int rows =
         MIN(WARM_UP_ROWS, MIN(runner->plan.limits.max_rows, runner->plan.limits.max_length - 1));
-    return registry_map(&runner->plan.registry, CLASS_CACHE, err) && warm_up(runner, rows, err) &&
-           warm_up(runner, 1, err);
+    return map_class(runner, CLASS_CACHE, err) && warm_up(runner, rows, err) &&
+           warm_up(runner, 1, err) &&
+           (!runner->drafting || drafting_warm_up(runner->drafting, rows, err));
 }
 
 int runner_steps_in_flight(const Runner *runner) {
@@ -177,9 +206,13 @@ bool runner_launch(Runner *runner, const Worker__Step *step, Error *err) {
     if (!batch)
         return false;
     const double begun = clock_seconds();
+    if (runner->drafting && !drafting_begin_step(runner->drafting, batch, step->tokens, err))
+        return false;
     model_foresee(runner->plan.model, batch);
     backend->ops->begin_step(backend, batch);
     model_run(runner->plan.model, batch->pick_count);
+    if (runner->drafter)
+        drafter_watch_target(runner->drafter);
     const bool ok = backend->ops->end_step(backend, err);
     const double now = clock_seconds();
     runner->flights[runner->launched++ % STEPS_IN_FLIGHT] =
@@ -217,6 +250,8 @@ bool runner_poll(Runner *runner, Worker__StepResult *result, bool *done, Error *
 
     if (++runner->polled == runner->launched)
         slots_settle(runner->slots, results);
+    if (runner->drafting)
+        drafting_end_step(runner->drafting, results);
     *result = (Worker__StepResult)WORKER__STEP_RESULT__INIT;
     result->id = flight->id;
     result->checksum = XXH3_64bits(results->tokens, flight->pick_count * sizeof *results->tokens);
@@ -242,5 +277,7 @@ Worker__Done *runner_do_chore(Runner *runner, const Worker__Order *order,
     assert(runner_steps_in_flight(runner) == 0);
     if (order->kind_case == WORKER__ORDER__KIND_RESIDE && order->reside->cache_asleep)
         slots_reset(runner->slots);
+    if (order->kind_case == WORKER__ORDER__KIND_CLOSE && runner->drafting)
+        drafting_forget(runner->drafting);
     return chores_run(runner->chores, order, data);
 }

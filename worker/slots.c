@@ -16,6 +16,7 @@ typedef struct {
 struct Slots {
     const Limits *limits;
     int pool_blocks, pool_records;
+    bool ranks_draft;
     uint64_t serial;
     int unsettled;   // drafts of the last batch, until its results have been seen
     Slot *slots;     // [max_slots]
@@ -52,6 +53,10 @@ void slots_use_records(Slots *slots, int records) {
     free(slots->records);
     slots->records = NEW_ARRAY(Record, records);
     slots->pool_records = records;
+}
+
+void slots_use_drafter(Slots *slots) {
+    slots->ranks_draft = true;
 }
 
 void slots_reset(Slots *slots) {
@@ -132,6 +137,13 @@ static bool append_block(Slots *slots, uint32_t index, uint32_t block, Error *er
     return true;
 }
 
+static bool are_left_to_draft(const Slots *slots, const int32_t *tokens, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (tokens[i] != TOKEN_TO_DRAFT || !slots->ranks_draft)
+            return false;
+    return true;
+}
+
 static bool add_span(Slots *slots, const Worker__Step *step, size_t i, Error *err) {
     const uint32_t index = step->span_slots[i], length = step->span_lengths[i];
     const int first_row = slots->batch.row_count;
@@ -149,7 +161,9 @@ static bool add_span(Slots *slots, const Worker__Step *step, size_t i, Error *er
         return FAIL(err, CODE_INTERNAL, "the span of slot %u has too many drafts", index);
     const int32_t *tokens = step->tokens + first_row;
     const int implied = tokens[0] == TOKEN_LAST_SAMPLED && slot->has_sampled;
-    if (!are_ids(slots, tokens + implied, length - implied, slots->limits->max_rows))
+    const uint32_t given = length - (tokens[length - 1] == TOKEN_TO_DRAFT ? drafts : 0);
+    if (!are_ids(slots, tokens + implied, given - implied, slots->limits->max_rows) ||
+        !are_left_to_draft(slots, tokens + given, length - given))
         return FAIL(err, CODE_INTERNAL, "the span of slot %u has a token id out of range", index);
 
     VEC_PUSH(&slots->spans, (Span){(int32_t)index, first_row, (int32_t)length, slot->length,

@@ -15,6 +15,9 @@ void slots_free(Slots *slots);
 // Gives the size of the pool of recurrent state. Unless it is 0, every span must name its records.
 void slots_use_records(Slots *slots, int records);
 
+// Lets plans leave their drafts to the ranks.
+void slots_use_drafter(Slots *slots);
+
 // Forgets every sequence, as a device does when its workspace is unmapped.
 void slots_reset(Slots *slots);
 

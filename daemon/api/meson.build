@@ -1,7 +1,7 @@
 api_needs = [common, proto, engine, hub, text, chat, group, utf8proc, libevent_http, libcrypto]
 api = declare_dependency(
   link_with: static_library('api',
-    'chat_json.c', 'generation.c', 'json_in.c', 'json_out.c', 'methods.c',
+    'chat_json.c', 'draft_model.c', 'generation.c', 'json_in.c', 'json_out.c', 'methods.c',
     'metrics.c', 'pool.c',
     'prompt.c', 'rpc.c', 'sample.c', 'scores.c', 'served_model.c', 'recovery.c', 'service.c', 'settings.c', 'setup.c',
     'control/digest.c', 'control/methods.c', 'control/queue.c', 'control/restore.c',

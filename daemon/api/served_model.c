@@ -4,6 +4,7 @@
 
 #include "common/checkpoint/model_files.h"
 #include "common/log.h"
+#include "daemon/api/draft_model.h"
 
 bool served_model_open(ServedModel *model, const ServeOptions *options, const atomic_bool *cancel,
                        Error *err) {
@@ -40,7 +41,10 @@ bool served_model_open(ServedModel *model, const ServeOptions *options, const at
         MIN(options->max_logprobs < 0 ? MAX_LOGPROBS_LIMIT : options->max_logprobs, config->vocab);
     model->sampled_vocab = config->vocab;
     model->logprobs_mode = options->logprobs_mode;
-    return true;
+    const SpeculationOptions *drafts = &options->speculation;
+    return !drafts->model ||
+           (model->draft_files = hub_open(drafts->model, drafts->revision, cancel, err)) ||
+           FAIL_IN(err, "the draft model");
 }
 
 static bool has_special_markers(const Tokenizer *tokenizer) {
@@ -110,6 +114,10 @@ bool served_model_complete(ServedModel *model, const ServeOptions *options, Erro
         return false;
     if (model->tokenizer && !complete_text(model, options, err))
         return false;
+    HubModel *draft = model->draft_files;
+    if (draft && !(draft_model_check(hub_folder(draft), &model->config, model->tokenizer, err) &&
+                   (options->dummy_weights || hub_fetch_weights(draft, err))))
+        return FAIL_IN(err, "the draft model");
     return options->dummy_weights || hub_fetch_weights(model->files, err);
 }
 
@@ -120,6 +128,7 @@ void served_model_clear(ServedModel *model) {
     generation_config_clear(&model->generation);
     config_clear(&model->config);
     hub_close(model->tokenizer_files);
+    hub_close(model->draft_files);
     hub_close(model->files);
 }
 

@@ -10,6 +10,7 @@
 
 typedef struct {
     HubModel *files, *tokenizer_files; // the latter only with --tokenizer
+    HubModel *draft_files;             // only with a draft model
     ModelConfig config;
     GenerationConfig generation; // its eos_ids include the tokenizer's
     Tokenizer *tokenizer;        // NULL if the model is served by token ids alone

@@ -33,5 +33,7 @@ void setup_describe(Worker__Setup *setup, const ServeOptions *options, const Ser
     setup->draft_method = (char *)speculation->method;
     setup->max_drafts = speculation->sizes.drafts;
     setup->max_draft_spans = speculation_sizes(speculation, true).max_batch;
+    if (model->draft_files)
+        setup->draft_dir = (char *)hub_folder(model->draft_files);
     setup->draft_quantization = (char *)speculation->quantization;
 }

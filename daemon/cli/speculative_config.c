@@ -107,8 +107,5 @@ SpeculationOptions speculative_config_read(json_t *json, const char *command) {
                         options.method, key);
     }
     json_decref(reader.unread);
-    if (!is_ngram(options.method))
-        usage_error(command, "--speculative-config: the method %s is not supported",
-                    options.method);
     return options;
 }

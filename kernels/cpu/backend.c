@@ -52,8 +52,27 @@ static void close_backend(Backend *backend) {
         return;
     Cpu *cpu = cpu_of(backend);
     free_outcomes(cpu);
-    team_free(cpu->team);
+    if (!cpu->is_sibling)
+        team_free(cpu->team);
     free(cpu);
+}
+
+static Backend *open_sibling(Backend *backend, Error *err) {
+    const Cpu *first = cpu_of(backend);
+    Cpu *cpu = malloc(sizeof *cpu);
+    if (!cpu) {
+        error_set(err, CODE_RESOURCE_EXHAUSTED, "the host is out of memory");
+        return NULL;
+    }
+    *cpu = (Cpu){.backend = *backend,
+                 .ops = first->ops,
+                 .team = first->team,
+                 .is_sibling = true,
+                 .threads = first->threads,
+                 .has_vnni = first->has_vnni,
+                 .lone_rows_prefetch = first->lone_rows_prefetch};
+    cpu->backend.ops = &cpu->ops;
+    return &cpu->backend;
 }
 
 static bool check_limits(const Limits *limits, Error *err) {
@@ -255,6 +274,7 @@ Backend *cpu_open(int threads, const char *isa, Error *err) {
 #endif
     cpu->ops = (Ops){
         .close = close_backend,
+        .open_sibling = open_sibling,
         .configure = configure,
         .workspace_bytes = workspace_bytes,
         .kv_block_bytes = kv_block_bytes,
@@ -264,6 +284,7 @@ Backend *cpu_open(int threads, const char *isa, Error *err) {
     cpu_install_memory(&cpu->ops);
     cpu_install_matrices(&cpu->ops);
     cpu_install_planes(&cpu->ops);
+    cpu_install_prediction(&cpu->ops);
     cpu_install_quantizer(&cpu->ops);
     cpu_install_steps(&cpu->ops);
     cpu_install_taps(&cpu->ops);

@@ -65,6 +65,7 @@ typedef struct {
     Backend backend;
     Ops ops;
     Team *team;
+    bool is_sibling; // and so borrows the team
     int threads;
     bool has_vnni;           // AVX-512's instruction for sums of products of bytes
     bool lone_rows_prefetch; // measured: it speeds them up on Intel, and slows them down on AMD
@@ -126,6 +127,7 @@ static inline float cpu_float_at(const void *at, DType type) {
 void cpu_install_memory(Ops *ops);
 void cpu_install_matrices(Ops *ops);
 void cpu_install_planes(Ops *ops);
+void cpu_install_prediction(Ops *ops);
 void cpu_install_quantizer(Ops *ops);
 void cpu_install_steps(Ops *ops);
 void cpu_install_taps(Ops *ops);

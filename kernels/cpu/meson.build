@@ -25,7 +25,7 @@ endforeach
 cpu_kernels = declare_dependency(
   link_with: static_library('cpu_kernels',
     'backend.c', 'matrix.c', 'memory.c', 'planes.c', 'quantizer.c', 'sheets.c', 'step.c', 'team.c',
-    'taps.c',
+    'prediction.c', 'taps.c',
     link_whole: cpu_vector_libraries,
     dependencies: [base, threads],
   ),

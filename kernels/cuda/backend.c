@@ -136,13 +136,16 @@ static void close_gpu(Backend *backend) {
     pinned_close(&gpu->not_finite);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         pinned_close(&gpu->flights[i].pinned);
-    if (gpu->queue.stream)
+    if (gpu->queue.stream && !gpu->is_sibling)
         cudaStreamDestroy(gpu->queue.stream);
     free(gpu);
 }
 
+static Backend *open_sibling(Backend *backend, Error *err);
+
 static const Ops cuda_ops = {
     .close = close_gpu,
+    .open_sibling = open_sibling,
     .memory_info = gpu_memory_info,
     .reserve = gpu_reserve,
     .map = gpu_map,
@@ -188,6 +191,8 @@ static const Ops cuda_ops = {
     .ngrams = gpu_ngrams,
     .head = gpu_head,
     .sample = gpu_sample,
+    .keep = gpu_keep,
+    .join = gpu_join,
     .tap = gpu_tap,
     .tap_cache = gpu_tap_cache,
 };
@@ -240,12 +245,35 @@ static bool open_device(Gpu *gpu, Error *err) {
         queue->variant.wgmma_prefill = queue->variant.wgmma_decode = false;
     if (properties.major == 8 && properties.minor < 9)
         queue->variant.fp8_products = false;
-    if (!cuda_check(cudaStreamCreateWithFlags(&queue->stream, cudaStreamNonBlocking),
+    if (!gpu->is_sibling &&
+        !cuda_check(cudaStreamCreateWithFlags(&queue->stream, cudaStreamNonBlocking),
                     "making a stream", err))
         return false;
     gpu->base.stream = queue->stream;
     gpu->products = products_open(err);
     return gpu->products && gpu_open_memory(gpu, err);
+}
+
+// Without a stream to borrow, it makes one.
+static Backend *open_gpu(const CudaOptions *options, cudaStream_t stream, Error *err) {
+    Gpu *gpu = calloc(1, sizeof *gpu);
+    if (!gpu) {
+        error_set(err, CODE_RESOURCE_EXHAUSTED, "the host is out of memory");
+        return NULL;
+    }
+    gpu->base.ops = &cuda_ops;
+    gpu->options = *options;
+    gpu->is_sibling = stream != NULL;
+    gpu->queue.stream = stream;
+    if (open_device(gpu, err))
+        return &gpu->base;
+    close_gpu(&gpu->base);
+    return NULL;
+}
+
+static Backend *open_sibling(Backend *backend, Error *err) {
+    const Gpu *first = (Gpu *)backend;
+    return open_gpu(&first->options, first->queue.stream, err);
 }
 
 Backend *cuda_open(const CudaOptions *options, Error *err) {
@@ -256,15 +284,5 @@ Backend *cuda_open(const CudaOptions *options, Error *err) {
         error_set(err, CODE_NOT_FOUND, "there is no GPU %d: CUDA finds %d", options->device, count);
         return NULL;
     }
-    Gpu *gpu = calloc(1, sizeof *gpu);
-    if (!gpu) {
-        error_set(err, CODE_RESOURCE_EXHAUSTED, "the host is out of memory");
-        return NULL;
-    }
-    gpu->base.ops = &cuda_ops;
-    gpu->options = *options;
-    if (open_device(gpu, err))
-        return &gpu->base;
-    close_gpu(&gpu->base);
-    return NULL;
+    return open_gpu(options, NULL, err);
 }

@@ -90,6 +90,7 @@ typedef struct {
 typedef struct {
     Backend base;
     CudaOptions options;
+    bool is_sibling; // and so borrows the stream
     Queue queue;
     Driver driver;
     Products *products;
@@ -182,6 +183,10 @@ void gpu_sample(Backend *backend, const SampleOp *op);
 size_t gpu_trial_bytes(const Limits *limits);
 // The first call for each kind of product waits for the device.
 bool gpu_sums_agree(Gpu *gpu, const Matrix *matrix, DType output_type, bool add);
+
+// prediction.c
+void gpu_keep(Backend *backend, const KeepOp *op);
+void gpu_join(Backend *backend, const JoinOp *op);
 
 // taps.c
 void gpu_tap(Backend *backend, const TapOp *op);

@@ -12,6 +12,9 @@ cuda_kernel_names = ['attention', 'attention_codes', 'attention_hopper', 'cast',
 cuda_host_sources += files('taps.c')
 cuda_kernel_names += 'taps'
 
+cuda_host_sources += files('prediction.c')
+cuda_kernel_names += 'prediction'
+
 cuda_host_sources += files('recurrence/recur.c')
 cuda_kernel_names += ['recurrence/rows', 'recurrence/scan', 'recurrence/update']
 

@@ -70,7 +70,8 @@ static const Entry *declare_scales(Trunk *trunk, Place place, const char *const 
 
 KvCache kv_cache_declare(Trunk *trunk, Place place) {
     const Backend *backend = trunk->registry->backend;
-    Entry *blocks = registry_add(trunk->registry, CLASS_CACHE, 0, "kv_cache.%d", place.layer);
+    Entry *blocks =
+        registry_add(trunk->registry, CLASS_CACHE, 0, "%skv_cache.%d", trunk->root, place.layer);
     blocks->block_bytes = backend->ops->kv_block_bytes(backend);
 
     const Entry *keys = declare_scales(trunk, place, spellings[0]);

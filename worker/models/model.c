@@ -45,12 +45,22 @@ static ModuleName rooted(const Trunk *trunk, const char *given, const char *usua
     return name;
 }
 
+static Model *end_declaring(Model *model, Error *err) {
+    model->trunk.survey = NULL;
+    if (model->trunk.fault.code == CODE_OK)
+        return model;
+    *err = model->trunk.fault;
+    model_free(model);
+    return NULL;
+}
+
 Model *model_new(const ModelConfig *config, const Shard *shard, const Limits *limits,
                  Registry *registry, const Survey *survey, bool fakes_kv, Error *err) {
     Model *model = NEW(Model);
     Trunk *trunk = &model->trunk;
     *trunk = (Trunk){config, shard, limits, registry, .survey = survey};
     trunk->fakes_kv = fakes_kv;
+    model->backend = registry->backend;
     const Recipe *recipe = recipes[config->family];
     learn_names(trunk, recipe);
     trunk->residual = registry_add(registry, CLASS_SCRATCH,
@@ -75,12 +85,36 @@ Model *model_new(const ModelConfig *config, const Shard *shard, const Limits *li
     const size_t logit_row_bytes = sizeof(float) * limits->collective->ranks * shard->vocab_shard;
     model->logits =
         registry_add(registry, CLASS_SCRATCH, limits->max_logit_rows * logit_row_bytes, "logits");
-    trunk->survey = NULL;
-    if (trunk->fault.code == CODE_OK)
-        return model;
-    *err = trunk->fault;
-    model_free(model);
-    return NULL;
+    return end_declaring(model, err);
+}
+
+Model *model_new_predictor(const Model *target, const Limits *limits, Backend *backend,
+                           const Survey *survey, Error *err) {
+    Model *model = NEW(Model);
+    *model = (Model){.backend = backend,
+                     .embedding = target->embedding,
+                     .head = target->head,
+                     .logits = target->logits};
+    const Trunk *shared = &target->trunk;
+    const ModelConfig *config = shared->config;
+    model->trunk = (Trunk){config,
+                           shared->shard,
+                           limits,
+                           shared->registry,
+                           .root = shared->root,
+                           .norms_add_one = shared->norms_add_one,
+                           .survey = survey,
+                           .residual = shared->residual,
+                           .input = shared->input,
+                           .rope = shared->rope,
+                           .first = shared->first,
+                           .second = shared->second};
+    const Recipe *recipe = recipes[config->family];
+    if (!recipe->build_predictor || !recipe->build_predictor(model, config))
+        error_set(&model->trunk.fault, CODE_UNIMPLEMENTED,
+                  "Rouse knows no prediction layer of this %s model; use ngram or a draft model",
+                  family_name(config->family));
+    return end_declaring(model, err);
 }
 
 void model_free(Model *model) {
@@ -114,7 +148,7 @@ void model_add_dense_layers(Model *model, AttentionStyle attention, MlpStyle mlp
 static void run_trunk(void *context) {
     const Model *model = context;
     const Trunk *trunk = &model->trunk;
-    Backend *backend = model->taps ? taps_backend(model->taps) : trunk->registry->backend;
+    Backend *backend = model->taps ? taps_backend(model->taps) : model->backend;
     backend->ops->embed(backend,
                         &(EmbedOp){trunk->residual->data, weight_matrix(model->embedding)});
     for (size_t i = 0; i < model->sublayers.count; i++)
@@ -126,7 +160,7 @@ static void prepare_sublayers(Model *model) {
     const Registry *registry = model->trunk.registry;
     for (size_t i = 0; model->prepared != registry->fillings && i < model->sublayers.count; i++)
         if (model->sublayers.items[i]->prepare)
-            model->sublayers.items[i]->prepare(model->sublayers.items[i], registry->backend);
+            model->sublayers.items[i]->prepare(model->sublayers.items[i], model->backend);
     model->prepared = registry->fillings;
 }
 
@@ -138,7 +172,7 @@ void model_foresee(Model *model, const Batch *batch) {
 
 void model_run(Model *model, int pick_count) {
     const Trunk *trunk = &model->trunk;
-    Backend *backend = trunk->registry->backend;
+    Backend *backend = model->backend;
     prepare_sublayers(model);
     backend->ops->forward(backend, run_trunk, model);
 

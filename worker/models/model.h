@@ -7,6 +7,7 @@
 
 typedef struct {
     Trunk trunk;
+    Backend *backend; // that runs it; borrowed
     const Weight *embedding, *head;
     const Entry *final_norm;
     const Entry *logits; // float [max_logit_rows][ranks * vocab_shard]
@@ -20,6 +21,10 @@ typedef struct {
 // model's life. After a failure, the registry can only be cleared.
 Model *model_new(const ModelConfig *config, const Shard *shard, const Limits *limits,
                  Registry *registry, const Survey *survey, bool fakes_kv, Error *err);
+// Declares the target's prediction layer, as a model that runs on `backend`. It shares the target's
+// registry, buffers, embedding and head, and its first sublayer is a join.
+Model *model_new_predictor(const Model *target, const Limits *limits, Backend *backend,
+                           const Survey *survey, Error *err);
 void model_free(Model *model);
 
 // Before begin_step.
@@ -39,6 +44,8 @@ typedef struct {
     const char *const *extras; // see Names
     const char *embedding, *final_norm;
     bool norms_add_one, lacks_final_norm;
+    // Adds the sublayers and the final norm of the prediction layer. False if there can be none.
+    bool (*build_predictor)(Model *model, const ModelConfig *config);
 } Recipe;
 
 extern const Recipe deepseek_v3_recipe, glm5_next_recipe, llama_recipe, mistral_recipe,

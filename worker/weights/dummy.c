@@ -136,7 +136,7 @@ bool dummy_load(Loader *loader, uint64_t seed, Error *err) {
             ok = write_packed(loader, entry, seed, err);
         else if (entry->keeper && entry_is_required(entry))
             ok = write_table(loader, entry, seed, err);
-        else if (entry->kind == CLASS_WEIGHT)
+        else if (entry_is_weight(entry))
             ok = write_floats(loader, entry, seed, err);
         done += entry->kind == CLASS_WEIGHT ? entry->bytes : 0;
         loader->reporter.report(loader->reporter.context, done, total);

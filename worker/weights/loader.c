@@ -205,8 +205,8 @@ static bool begin_tensor(Loader *loader, Arrival *arrival, Error *err) {
     // A valid entry's padding is zero already.
     const bool fresh = !entry->valid;
     loader->touched = true;
-    loader->touched_scales |= entry->kind == CLASS_SCALE && entry->slice.form != VECTOR_SCALES &&
-                              (!entry->keeper || entry->keeper->is_required);
+    loader->touched_scales |=
+        entry_scales_weights(entry) && (!entry->keeper || entry->keeper->is_required);
     registry_set_valid(registry, entry, false);
     return !fresh ||
            registry->backend->ops->fill(registry->backend, entry->data, 0, entry->bytes, err);
@@ -362,6 +362,8 @@ void loader_close(Loader *loader, bool spoil_owed, bool spoil_written) {
             registry_set_valid(loader->registry, registry_find(loader->registry, codes->name),
                                false);
         }
+        if (arrival->entry && arrival->entry->only_drafts) // half written, it only drafts worse
+            registry_set_valid(loader->registry, arrival->entry, true);
         free(arrival->gathered);
         free(arrival->name);
         free(arrival);

@@ -12,7 +12,8 @@
 
 typedef enum {
     CLASS_WEIGHT,  // filled by the loader
-    CLASS_SCALE,   // too; but no sleep drops it, and an update may lack it
+    CLASS_SCALE,   // too; but no sleep drops it, and an update may lack it. A prediction layer is
+                   // here
     CLASS_DERIVED, // rebuilt from the config, or from weights by Sublayer.prepare
     CLASS_SCRATCH, // holds nothing from one mapping to the next
     CLASS_CACHE,   // KV blocks and records of state, whose contents the coordinator keeps track of
@@ -49,6 +50,7 @@ struct Entry {
     void *data;          // NULL until the region is first mapped, and fixed from then on
     bool valid;          // its contents are right, on the device or else in the host's copy
     bool saved;          // the host's copy of its region has its latest bytes
+    bool only_drafts;    // no result depends on it
     Slice slice;         // of a weight or scale
     Intake *intake; // owned; of a matrix's tensor, also of one that fills nothing. See weight.h
     const Keeper *keeper; // or NULL; see keeper.h
@@ -107,6 +109,17 @@ void registry_set_valid(Registry *registry, Entry *entry, bool valid);
 // Fails, naming some of them, unless every entry is valid and mapped. No step may run unless this
 // holds.
 bool registry_check(const Registry *registry, Error *err);
+
+// Whether it is a weight, also if it is among the scales as part of a prediction layer.
+static inline bool entry_is_weight(const Entry *entry) {
+    return entry->kind == CLASS_WEIGHT ||
+           (entry->only_drafts && entry->slice.form != VECTOR_SCALES);
+}
+
+// Whether it is a scale that the model's weights mean nothing without.
+static inline bool entry_scales_weights(const Entry *entry) {
+    return entry->kind == CLASS_SCALE && entry->slice.form != VECTOR_SCALES && !entry->only_drafts;
+}
 
 // Whether the loader fills it.
 static inline bool entry_is_tensor(const Entry *entry) {

@@ -46,6 +46,13 @@ static bool resident_bytes(size_t *bytes, Error *err) {
     return true;
 }
 
+size_t sleep_mapped_bytes(const Registry *registry) {
+    size_t bytes = 0;
+    for (EntryClass kind = 0; kind < CLASS_COUNT; kind++)
+        bytes += registry->regions[kind].mapped ? registry->regions[kind].bytes : 0;
+    return bytes;
+}
+
 bool sleep_measure(Footprint *footprint, const Registry *registry, Error *err) {
     Backend *backend = registry->backend;
     *footprint = (Footprint){0};
@@ -58,7 +65,6 @@ bool sleep_measure(Footprint *footprint, const Registry *registry, Error *err) {
     if (!backend->ops->memory_info(backend, &free_bytes, &total_bytes, err))
         return false;
     footprint->used = total_bytes - free_bytes;
-    for (EntryClass kind = 0; kind < CLASS_COUNT; kind++)
-        footprint->own += registry->regions[kind].mapped ? registry->regions[kind].bytes : 0;
+    footprint->own = sleep_mapped_bytes(registry);
     return true;
 }

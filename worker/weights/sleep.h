@@ -16,4 +16,5 @@ typedef struct {
     size_t used; // on a GPU, of the whole card by any process; on a CPU, the resident size again
 } Footprint;
 
+size_t sleep_mapped_bytes(const Registry *registry);
 bool sleep_measure(Footprint *footprint, const Registry *registry, Error *err);

@@ -143,7 +143,7 @@ bool trainer_check_layout(const Trainer *trainer, const Registry *registry, Erro
     VEC(size_t) sizes = {0};
     for (const Entry *entry = registry->entries; entry; entry = entry->hh.next) {
         size_t bytes; // the widest that trainers send
-        if (entry->kind == CLASS_WEIGHT && shape_bytes(&bytes, &entry->slice.whole, DTYPE_F32))
+        if (entry_is_weight(entry) && shape_bytes(&bytes, &entry->slice.whole, DTYPE_F32))
             VEC_PUSH(&sizes, bytes);
     }
     const bool agree = packing_layouts_agree(

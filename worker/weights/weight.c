@@ -63,12 +63,16 @@ Weight *weight_new(Registry *registry, const Module *module, const Format *forma
         return NULL;
     }
     Weight *weight = NEW(Weight);
-    *weight = (Weight){xstrdup(module->name), *format, matrix, share.rows.count};
+    *weight = (Weight){xstrdup(module->name), *format, matrix, share.rows.count, share.leaf};
     for (int i = 0; i < format->source_count; i++) {
         const Source *source = &weight->format.sources[i];
         place_planes(weight, take_tensor(registry, weight, source), source, registry->backend);
     }
     return weight;
+}
+
+bool weight_admit(const Weight *weight, Backend *backend, Error *err) {
+    return admit(backend, &weight->matrix, weight->leaf, err) || FAIL_IN(err, "%s", weight->module);
 }
 
 void weight_free(Weight *weight) {

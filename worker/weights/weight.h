@@ -10,6 +10,7 @@ typedef struct {
     Format format;
     Matrix matrix; // with no addresses
     int rows;      // that the tensor fills; the rest are zeros
+    int leaf;      // see Ops.admit
     struct {
         const Entry *entry;
         size_t offset;
@@ -36,6 +37,9 @@ typedef struct {
 Weight *weight_new(Registry *registry, const Module *module, const Format *format, Share share,
                    Error *err);
 void weight_free(Weight *weight);
+
+// Lets another back end than the registry's multiply by it too.
+bool weight_admit(const Weight *weight, Backend *backend, Error *err);
 
 static inline Matrix weight_matrix(const Weight *weight) {
     Matrix matrix = weight->matrix;
