@@ -13,6 +13,7 @@
 
 #include "common/alloc.h"
 #include "common/number.h"
+#include "daemon/group/allocation.h"
 
 char *launch_find_worker(Error *err) {
     const char *chosen = getenv("ROUSE_WORKER");
@@ -87,25 +88,51 @@ static void forward_variables(Words *words) {
     }
 }
 
+// In an allocation mpirun takes Slurm's count of tasks for a host's slots, whatever a file says.
+// It does follow a file that has a line for each rank.
+static bool is_listed_by_rank(const Placement *placement) {
+    return allocation_exists() && !placement->from_slurm;
+}
+
+static bool write_slots(int file, const Host *host) {
+    return dprintf(file, "%s slots=%d", host->name, host->ranks) > 0 &&
+           (host->port ? dprintf(file, " port=%d\n", host->port) : dprintf(file, "\n")) > 0;
+}
+
+static bool write_ranks(int file, const Host *host) {
+    bool ok = true;
+    for (int i = 0; ok && i < host->ranks; i++)
+        ok = dprintf(file, "%s\n", host_name(host)) > 0;
+    return ok;
+}
+
 // mpirun gets a clean copy of the hosts, which lives for as long as the descriptor.
-static bool write_hostfile(int *file, const Hosts *hosts, Error *err) {
+static bool write_hostfile(int *file, const Placement *placement, Error *err) {
     *file = memfd_create("hostfile", MFD_CLOEXEC);
     bool ok = *file >= 0;
+    const Hosts *hosts = &placement->hosts;
     for (const Host *host = hosts->items; ok && host < hosts->items + hosts->count; host++)
-        ok = dprintf(*file, "%s slots=%d", host->name, host->ranks) > 0 &&
-             (host->port ? dprintf(*file, " port=%d\n", host->port) : dprintf(*file, "\n")) > 0;
+        ok = is_listed_by_rank(placement) ? write_ranks(*file, host) : write_slots(*file, host);
     return ok || FAIL(err, CODE_RESOURCE_EXHAUSTED, "cannot list the hosts: %s", strerror(errno));
+}
+
+// mpirun starts its daemons as a step.
+static void spread_over_allocation(Words *words, const Placement *placement) {
+    ADD_WORDS(words, "--map-by");
+    VEC_PUSH(words, is_listed_by_rank(placement)
+                        ? xstrdup("seq")
+                        : xprintf("ppr:%d:node", placement->hosts.items[0].ranks));
+    char flags[64] = "--overlap --export=ALL";
+    if (placement->step_gpus > 0)
+        snprintf(flags + strlen(flags), 32, " --gres=gpu:%d", placement->step_gpus);
+    prefer(words, "plm_slurm_args", flags);
 }
 
 static void spread_mpi(Words *words, const Placement *placement, int hostfile) {
     ADD_WORDS(words, "--hostfile");
     VEC_PUSH(words, xprintf("/proc/self/fd/%d", hostfile));
-    if (placement->from_slurm) { // whose count of tasks would otherwise stand for the slots
-        ADD_WORDS(words, "--map-by");
-        VEC_PUSH(words, xprintf("ppr:%d:node", placement->hosts.items[0].ranks));
-    }
-    if (getenv("SLURM_JOB_ID"))
-        prefer(words, "plm_slurm_args", "--overlap --export=ALL");
+    if (allocation_exists())
+        spread_over_allocation(words, placement);
     // mpirun and its daemons notice a host that has vanished in 8 s, where they would take minutes.
     prefer(words, "oob_tcp_keepalive_time", "2");
     prefer(words, "oob_tcp_keepalive_intvl", "1");
@@ -131,13 +158,15 @@ static void add_mpirun(Words *words, const Placement *placement, int hostfile) {
 // others, and with the last launch, whose ranks Slurm may still be clearing away.
 static void add_srun(Words *words, const Placement *placement) {
     ADD_WORDS(words, "srun", "--kill-on-bad-exit=1", "--export=ALL", "--cpu-bind=none");
-    if (!getenv("SLURM_MPI_TYPE"))
+    if (strcmp(getenv("SLURM_MPI_TYPE") ?: "none", "none") == 0) // as salloc's shell has it
         ADD_WORDS(words, "--mpi=pmix");
     VEC_PUSH(words, xprintf("--ntasks=%d", placement->ranks));
     if (!placement->from_slurm)
         return;
     const Hosts *hosts = &placement->hosts;
     ADD_WORDS(words, "--overlap", "--overcommit", "--distribution=block");
+    if (placement->step_gpus > 0)
+        VEC_PUSH(words, xprintf("--gres=gpu:%d", placement->step_gpus));
     VEC_PUSH(words, xprintf("--nodes=%zu", hosts->count));
     VEC_PUSH(words, xprintf("--ntasks-per-node=%d", hosts->items[0].ranks));
     char *list = xprintf("--nodelist=%s", hosts->items[0].name);
@@ -199,7 +228,7 @@ bool launch_ranks(Child *child, const Placement *placement, const char *coordina
     child->program = by_srun ? "srun" : child->is_launcher ? "mpirun" : "rouse-worker";
 
     int hostfile = -1;
-    bool ok = by_srun || !placement->is_remote || write_hostfile(&hostfile, &placement->hosts, err);
+    bool ok = by_srun || !placement->is_remote || write_hostfile(&hostfile, placement, err);
     Words words = {0};
     if (by_srun)
         add_srun(&words, placement);

@@ -9,46 +9,39 @@
 
 #include "common/log.h"
 #include "common/number.h"
+#include "daemon/group/allocation.h"
 
 #define ANY_ADDRESS "tcp://0.0.0.0:"
 
 // Slurm.
 
-static int slurm_number(const char *variable) {
-    const char *value = getenv(variable);
-    return value ? (int)MIN(MAX(strtol(value, NULL, 10), 0), 1 << 16) : 0;
-}
-
-// Inside a step, such as `srun -N1 rouse serve`, the job's other nodes are someone else's.
-static bool list_allocation(Hosts *hosts, Error *err) {
-    const char *here = getenv("SLURMD_NODENAME");
-    const bool in_step = getenv("SLURM_STEP_NODELIST") != NULL;
-    Host host = {0};
-    if (here) { // it comes first, so ranks that fit one node stay with the coordinator
-        snprintf(host.name, sizeof host.name, "%s", here);
-        VEC_PUSH(hosts, host);
-        if (slurm_number(in_step ? "SLURM_STEP_NUM_NODES" : "SLURM_JOB_NUM_NODES") <= 1)
-            return true;
-    }
-    // NOLINTNEXTLINE(cert-env33-c): the command is a constant
-    FILE *names =
-        popen("scontrol show hostnames \"${SLURM_STEP_NODELIST:-$SLURM_JOB_NODELIST}\"", "re");
-    while (names && fscanf(names, "%255s", host.name) == 1)
-        if (!here || strcmp(host.name, here) != 0)
-            VEC_PUSH(hosts, host);
-    return (names && pclose(names) == 0 && hosts->count > 0) ||
-           FAIL(err, CODE_FAILED_PRECONDITION,
-                "`scontrol show hostnames` cannot list the nodes of this Slurm job; put scontrol "
-                "on PATH, or give --hostfile");
-}
-
 // As few nodes as have the GPUs, since a sum is much quicker inside a node.
-static bool place_in_allocation(Placement *self, Error *err) {
-    if (!list_allocation(&self->hosts, err))
+static bool share_out_nodes(Placement *self, NodeGpus gpus, Error *err) {
+    if (!allocation_nodes(&self->hosts, err))
         return false;
-    const int even = CEIL_DIV(self->ranks, (int)self->hosts.count);
-    hosts_share_out(&self->hosts, self->ranks, MAX(slurm_number("SLURM_GPUS_ON_NODE"), even));
     self->from_slurm = true;
+    if (self->ranks <= gpus.here)
+        self->step_gpus = gpus.here;
+    const int even = CEIL_DIV(self->ranks, (int)self->hosts.count);
+    // Slurm cannot be relied on to give a step another count on each node.
+    if (even > self->step_gpus && gpus.fewest < gpus.most)
+        return FAIL(err, CODE_FAILED_PRECONDITION,
+                    "this Slurm job has from %d to %d GPUs on a node, but %d ranks need %d on "
+                    "each of its %zu; ask for them with --gpus-per-node",
+                    gpus.fewest, gpus.most, self->ranks, even, self->hosts.count);
+    hosts_share_out(&self->hosts, self->ranks, MAX(self->step_gpus, even));
+    return true;
+}
+
+// A step would inherit the job's request: a total that its fewer nodes lack, or a GPU for each
+// task, which hides the others from it. So it makes its own, by the node.
+static bool place_in_allocation(Placement *self, Error *err) {
+    const NodeGpus gpus = allocation_gpus();
+    self->step_gpus = gpus.here ? MIN(gpus.here, gpus.fewest) : gpus.fewest;
+    if (self->hosts.count == 0 && !share_out_nodes(self, gpus, err))
+        return false;
+    if (self->step_gpus > 0)
+        allocation_forget_request();
     return true;
 }
 
@@ -150,12 +143,13 @@ static void log_hosts(const Hosts *hosts) {
 bool placement_choose(Placement *self, Launcher launcher, int ranks, const char *hostfile,
                       const char *endpoint, Error *err) {
     *self = (Placement){launcher, ranks};
-    const bool in_allocation = getenv("SLURM_JOB_ID") && getenv("SLURM_JOB_NODELIST");
+    const bool in_allocation = allocation_exists();
     if (hostfile && (launcher == LAUNCHER_SRUN || launcher == LAUNCHER_NONE))
         return FAIL(err, CODE_INVALID_ARGUMENT,
                     "--hostfile is for mpirun, and cannot go with --launcher srun or none");
-    if (hostfile ? !hostfile_read(&self->hosts, hostfile, ranks, err)
-                 : in_allocation && launcher != LAUNCHER_NONE && !place_in_allocation(self, err))
+    if (hostfile && !hostfile_read(&self->hosts, hostfile, ranks, err))
+        return false;
+    if (in_allocation && launcher != LAUNCHER_NONE && !place_in_allocation(self, err))
         return false;
     self->is_remote = launcher == LAUNCHER_SRUN && !in_allocation;
     if (!choose_endpoint(self, endpoint, err))

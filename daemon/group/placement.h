@@ -17,6 +17,7 @@ typedef struct {
     int ranks;
     Hosts hosts;     // empty if nothing names them
     bool from_slurm; // they are those of an allocation, and all but the last have as many ranks
+    int step_gpus;   // that a Slurm step asks for on each node, or 0
     bool is_remote;  // a rank may run on another host
     char address[INET_ADDRSTRLEN]; // this host's, as the ranks see it
     char *endpoint;                // owned; the one to listen on

@@ -73,13 +73,13 @@ class Slurm:
         """
         for name, address in self.addresses.items():
             (folder / f"{name}.spool").mkdir()
-            sizes = f"CPUs=16 RealMemory=200000 Gres=gpu:{GPUS}"
+            sizes = f"CPUs=16 RealMemory=200000 Gres=gpu:h100:{GPUS}"
             settings += f"NodeName={name} NodeAddr={address} {sizes}\n"
         settings += "PartitionName=main Nodes=ALL Default=YES State=UP\n"
         (folder / "slurm.conf").write_text(settings)
         for gpu in range(GPUS):
             (folder / f"gpu{gpu}").touch()
-        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-{GPUS - 1}]\n")
+        (folder / "gres.conf").write_text(f"Name=gpu Type=h100 File={folder}/gpu[0-{GPUS - 1}]\n")
 
     def start(self):
         folder = self.folder

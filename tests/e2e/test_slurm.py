@@ -62,12 +62,31 @@ def check_the_warning_drains(job, expected):
     assert not job.ready_file.exists() and not any(map(is_alive, pids))
 
 
+def hidden_secret(job):
+    """The ranks' secret, which neither `ps`, Slurm nor a log may show, any more than the API key."""
+    (secret,) = {psutil.Process(pid).environ()["ROUSE_JOB_SECRET"] for pid in ranks_of(job, "pid")}
+    slurm = job.slurm
+    shown = [
+        "\n".join(" ".join(p.info["cmdline"] or []) for p in psutil.process_iter(["cmdline"])),
+        slurm.run("scontrol", "--details", "show", "job", job.id),
+        slurm.run("scontrol", "show", "step", job.id),
+        (slurm.folder / "daemons.log").read_text(),
+        job.ready_file.read_text(),
+        job.cli("status", "--json"),
+        job.log,
+    ]
+    assert len(secret) >= 16 and "rouse-worker --coordinator" in shown[0]
+    assert not any(word in text for word in (secret, job.env["VLLM_API_KEY"]) for text in shown)
+    return secret
+
+
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_the_script_for_one_node(slurm, tiny, expected, launcher):
     options = ["--gpus-per-node=2", f"--nodelist={slurm.first}"]
     with Job(slurm, options, "one-node.sbatch", tiny, "--launcher", launcher) as job:
         parents = [psutil.Process(pid).parent().name() for pid in ranks_of(job, "pid")]
         assert parents == ["slurmstepd" if launcher == "srun" else "mpirun"] * 2
+        assert job.status()["worker_endpoint"].startswith("ipc://")  # so nothing is encrypted
         assert job.key_file.stat().st_mode & 0o077 == 0
         check_the_warning_drains(job, expected)
 
@@ -81,11 +100,12 @@ def test_the_script_for_several_nodes(two, tiny, expected, launcher):
         answer = two.run(*step, sys.executable, "-c", ASK_FOR_MODELS, job.ready_file, job.key_file)
         assert json.loads(answer)["data"][0]["id"] == str(tiny)
 
-        old = ranks_of(job, "pid")
+        old, first_secret = ranks_of(job, "pid"), hidden_secret(job)
         os.kill(old[0], signal.SIGSTOP)
         os.kill(old[3], signal.SIGKILL)
         wait_until(lambda: "the ranks are back" in job.log)
         assert not any(map(is_alive, old)) and "(2 of" not in job.log
+        assert hidden_secret(job) != first_secret and first_secret not in job.log
         check_the_warning_drains(job, expected)
 
 
@@ -168,10 +188,64 @@ def test_srun_outside_an_allocation_makes_one(two, tiny, expected):
 def test_ranks_that_fit_one_node_stay_on_it(two, tiny):
     with Job(two, ["--gpus-per-node=2"], "several-nodes.sbatch", tiny, "-tp=2") as job:
         assert ranks_of(job, "host") == ["node-a", "node-a"]
+        assert job.status()["worker_endpoint"].startswith("ipc://")
+
+
+def places_of(server):
+    """Each rank's node, and how many GPUs Slurm has given it there."""
+    counts = [
+        psutil.Process(p).environ().get("SLURM_GPUS_ON_NODE") for p in ranks_of(server, "pid")
+    ]
+    return " ".join(
+        f"{host[-1]}{n}" for host, n in zip(ranks_of(server, "host"), counts, strict=True)
+    )
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(
+    "gpus",
+    ["--gpus=h100:4", "--gpus-per-node=2 --ntasks-per-gpu=1", "--gpus-per-task=1 --ntasks=4"],
+)
+def test_however_the_gpus_were_asked_for(two, tiny, launcher, gpus):
+    """From the shell that salloc opens on a node, which is a step in name only."""
+    before = ["salloc", "-N2", *gpus.split(), "srun", "--interactive", "--preserve-env"]
+    with serve(two, before, tiny, "-tp=4", "--launcher", launcher) as server:
+        assert places_of(server) == "a2 a2 b2 b2"
+        server.cli("stop")
+        assert server.wait() == 0
+
+
+def test_a_login_node_knows_how_many_gpus_a_node_has(two, tiny):
+    before = ["salloc", "--nodelist=node-a,node-b", "--gpus-per-node=2"]
+    with serve(two, before, tiny, "-tp=2", "--launcher=srun") as server:
+        assert places_of(server) == "a2 a2"
+        server.cli("stop")
+        assert server.wait() == 0
+
+
+def test_nodes_with_unequal_gpus_are_refused_if_it_matters(two, tiny):
+    before = ["salloc", "-N2", "--gpus=3"]
+    refused = serve(two, before, tiny, "-tp=3")
+    assert refused.wait() == 1
+    assert "from 1 to 2 GPUs on a node, but 3 ranks need 2 on each" in refused.log
+    with serve(two, before, tiny, "-tp=2", "--launcher=srun") as server:
+        assert places_of(server) == "a1 b1"
+        server.cli("stop")
+        assert server.wait() == 0
+
+
+def test_a_hostfile_holds_inside_an_allocation(two, tiny, tmp_path):
+    hostfile = tmp_path / "hosts"
+    hostfile.write_text("node-b slots=3\nnode-a slots=1\n")
+    before = ["salloc", "-N2", "--gpus=4"]
+    with serve(two, before, tiny, "-tp=4", f"--hostfile={hostfile}") as server:
+        assert ranks_of(server, "host") == ["node-b", "node-b", "node-b", "node-a"]
+        server.cli("stop")
+        assert server.wait() == 0
 
 
 def test_the_doctor_in_an_allocation(two):
     doctor = ["salloc", "-N2", ROUSE, "doctor", "-tp=2", "--device=cpu", "--launcher=srun"]
     assert "MPI sums rightly over 2 ranks" in two.run(*doctor)
-    report = two.run("env", "SLURM_MPI_TYPE=none", *doctor, check=False)
+    report = two.run("env", "SLURM_MPI_TYPE=pmi2", *doctor, check=False)
     assert "FAULT" in report and "pmix" in report
