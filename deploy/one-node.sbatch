@@ -13,7 +13,7 @@
 set -euo pipefail
 
 # Other people's jobs share the node, and so its loopback and its ports.
-if [ -z "${VLLM_API_KEY:-}" ]; then
+if [[ -z ${VLLM_API_KEY:-} && " $*" != *" --api"[-_]key* ]]; then
     VLLM_API_KEY=$(head -c 24 /dev/urandom | base64)
     (umask 077 && echo "$VLLM_API_KEY" >"rouse-$SLURM_JOB_ID.key")
 fi

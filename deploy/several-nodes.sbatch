@@ -12,7 +12,7 @@
 #SBATCH --signal=B:USR1@180
 set -euo pipefail
 
-if [ -z "${VLLM_API_KEY:-}" ]; then
+if [[ -z ${VLLM_API_KEY:-} && " $*" != *" --api"[-_]key* ]]; then
     VLLM_API_KEY=$(head -c 24 /dev/urandom | base64)
     (umask 077 && echo "$VLLM_API_KEY" >"rouse-$SLURM_JOB_ID.key")
 fi

@@ -21,6 +21,10 @@ static bool is_in_step(void) {
            strcmp(getenv("SLURM_STEP_ID") ?: "", INTERACTIVE_STEP) != 0;
 }
 
+bool allocation_is_later_task(void) {
+    return is_in_step() && number_in(getenv("SLURM_PROCID")) > 0;
+}
+
 static bool has_only_this_node(void) {
     return getenv("SLURMD_NODENAME") &&
            number_in(getenv(is_in_step() ? "SLURM_STEP_NUM_NODES" : "SLURM_JOB_NUM_NODES")) <= 1;

@@ -14,6 +14,9 @@ bool allocation_exists(void);
 // This host comes first, if it is one of them.
 bool allocation_nodes(Hosts *hosts, Error *err);
 
+// Whether srun started several tasks, and this is not the first.
+bool allocation_is_later_task(void);
+
 NodeGpus allocation_gpus(void);
 
 // Removes the variables from which srun would take the job's request for GPUs as a step's own.

@@ -165,6 +165,7 @@ static void add_srun(Words *words, const Placement *placement) {
         return;
     const Hosts *hosts = &placement->hosts;
     ADD_WORDS(words, "--overlap", "--overcommit", "--distribution=block");
+    ADD_WORDS(words, "--mem=0"); // all of the job's, which may have fewer cores than ranks
     if (placement->step_gpus > 0)
         VEC_PUSH(words, xprintf("--gres=gpu:%d", placement->step_gpus));
     VEC_PUSH(words, xprintf("--nodes=%zu", hosts->count));
@@ -223,8 +224,7 @@ bool launch_ranks(Child *child, const Placement *placement, const char *coordina
     if (!worker)
         return false;
     const bool by_srun = placement->launcher == LAUNCHER_SRUN;
-    child->is_launcher =
-        placement->launcher != LAUNCHER_AUTO || placement->ranks > 1 || placement->is_remote;
+    child->is_launcher = by_srun || placement_uses_mpirun(placement);
     child->program = by_srun ? "srun" : child->is_launcher ? "mpirun" : "rouse-worker";
 
     int hostfile = -1;

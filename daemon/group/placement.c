@@ -30,7 +30,11 @@ static bool share_out_nodes(Placement *self, NodeGpus gpus, Error *err) {
                     "each of its %zu; ask for them with --gpus-per-node",
                     gpus.fewest, gpus.most, self->ranks, even, self->hosts.count);
     hosts_share_out(&self->hosts, self->ranks, MAX(self->step_gpus, even));
-    return true;
+    // Servers that each keep to a node are replicas. Those that span nodes would share GPUs.
+    return self->hosts.count == 1 || !allocation_is_later_task() ||
+           FAIL(err, CODE_FAILED_PRECONDITION,
+                "srun has started this command on each task, but the first starts the ranks of "
+                "all nodes by itself; leave srun out");
 }
 
 // A step would inherit the job's request: a total that its fewer nodes lack, or a GPU for each
@@ -154,9 +158,18 @@ bool placement_choose(Placement *self, Launcher launcher, int ranks, const char 
     self->is_remote = launcher == LAUNCHER_SRUN && !in_allocation;
     if (!choose_endpoint(self, endpoint, err))
         return false;
+    if (placement_uses_mpirun(self) && getenv("OMPI_COMM_WORLD_SIZE"))
+        return FAIL(err, CODE_FAILED_PRECONDITION,
+                    "rouse starts its ranks with mpirun, which cannot run under another mpirun; "
+                    "run rouse by itself, with -tp and --hostfile, or give --launcher none");
     if (self->is_remote && self->hosts.count > 0)
         log_hosts(&self->hosts);
     return true;
+}
+
+bool placement_uses_mpirun(const Placement *self) {
+    return self->launcher == LAUNCHER_MPIRUN ||
+           (self->launcher == LAUNCHER_AUTO && (self->ranks > 1 || self->is_remote));
 }
 
 void placement_clear(Placement *self) {

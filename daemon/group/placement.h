@@ -28,5 +28,7 @@ bool placement_choose(Placement *self, Launcher launcher, int ranks, const char 
                       const char *endpoint, Error *err);
 void placement_clear(Placement *self);
 
+bool placement_uses_mpirun(const Placement *self);
+
 // Notes what binding the endpoint gave, and returns what a rank connects to. The caller owns it.
 char *placement_bound(Placement *self, const char *bound);

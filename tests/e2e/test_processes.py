@@ -178,6 +178,10 @@ def test_an_ipc_path_is_not_taken_from_a_live_server(tiny, tmp_path):
         assert server.status()["pid"] == server.process.pid
 
 
+def test_a_server_under_mpirun_is_told_to_run_by_itself(tiny):
+    assert "run rouse by itself" in refusal(tiny, "-tp=2", before=[*MPIRUN, "-n", "1"])
+
+
 def test_a_launcher_that_is_not_installed(tiny):
     assert "cannot run mpirun" in refusal(tiny, "-tp=2", env={"PATH": "/nowhere"})
 

@@ -3,12 +3,13 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
 import pytest
 from nodes import why_not
-from server import PATIENCE, ROUSE, Server, is_alive, wait_until
+from server import PATIENCE, ROOT, ROUSE, Server, is_alive, wait_until
 from slurm import Job, Slurm
 
 GENERATE = ["generate", "--prompt-ids=5,6", "--seed=1", "--max-tokens=40", "--ignore-eos"]
@@ -63,7 +64,7 @@ def check_the_warning_drains(job, expected):
 
 
 def hidden_secret(job):
-    """The ranks' secret, which neither `ps`, Slurm nor a log may show, any more than the API key."""
+    """The ranks' secret. Neither `ps`, Slurm nor a log may show it, or the API key."""
     (secret,) = {psutil.Process(pid).environ()["ROUSE_JOB_SECRET"] for pid in ranks_of(job, "pid")}
     slurm = job.slurm
     shown = [
@@ -107,6 +108,16 @@ def test_the_script_for_several_nodes(two, tiny, expected, launcher):
         assert not any(map(is_alive, old)) and "(2 of" not in job.log
         assert hidden_secret(job) != first_secret and first_secret not in job.log
         check_the_warning_drains(job, expected)
+
+
+@pytest.mark.parametrize("script", ["one-node.sbatch", "several-nodes.sbatch"])
+def test_the_scripts_write_no_key_that_the_server_would_ignore(script, tmp_path):
+    env = {"PATH": f"{os.path.dirname(ROUSE)}:{os.environ['PATH']}"}
+    env |= {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1"}
+    for flags, files in ("--api-key-file=keys", []), ("--threads=1", ["rouse-7.key"]):
+        words = ["bash", ROOT / "deploy" / script, flags, "--help"]
+        subprocess.run(words, env=env, cwd=tmp_path, capture_output=True, check=True)
+        assert os.listdir(tmp_path) == files
 
 
 def serve(slurm, before, model, *flags):
@@ -159,7 +170,7 @@ def test_a_cancelled_job_leaves_nothing(two, tiny):
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_server_in_a_step_keeps_to_that_steps_node(two, tiny, expected, launcher):
-    before = ["salloc", "-N2", "srun", "-N1", "-n1", "--nodelist=node-b"]
+    before = ["salloc", "-N2", "--mem-per-cpu=500", "srun", "-N1", "-n1", "--nodelist=node-b"]
     with serve(two, before, tiny, "-tp=2", "--launcher", launcher) as server:
         assert ranks_of(server, "host") == ["node-b", "node-b"]
         assert server.cli(*GENERATE) == expected
@@ -242,6 +253,14 @@ def test_a_hostfile_holds_inside_an_allocation(two, tiny, tmp_path):
         assert ranks_of(server, "host") == ["node-b", "node-b", "node-b", "node-a"]
         server.cli("stop")
         assert server.wait() == 0
+
+
+def test_srun_on_every_node_gives_one_server_that_spans_them(two, tiny):
+    with serve(two, ["srun", "-N2", "--gpus-per-node=1"], tiny, "-tp=2") as server:
+        wait_until(lambda: "leave srun out" in server.log)
+        assert places_of(server) == "a1 b1" and server.log.count("ranks: 1 on") == 1
+        server.cli("stop")
+        server.wait()
 
 
 def test_the_doctor_in_an_allocation(two):
