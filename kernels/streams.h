@@ -18,6 +18,7 @@ typedef enum {
     SPREAD_COPIES, // stream s = residual
     SPREAD_ADD,    // stream s += weights[s] residual
     SPREAD_MIX,    // stream s = weights[s] residual + the sum over r of mixing[r][s] stream r
+    SPREAD_JOINED, // stream s = joined[0] + joined[1 + s]
 } Spread;
 
 // With n streams:
@@ -37,6 +38,7 @@ struct StreamsOp {
     float *residual;    // [rows][hidden]; left as zeros, unless nothing is spread
     float *input;       // [rows][hidden]
     StreamShares *kept; // [rows]: read by the spread, and then written by the collapse
+    const void *joined; // [rows][1 + Streams.count][hidden]; activations
     Spread spread;
     Collapse collapse;
     Norm norm;                    // [count][hidden] if gated; else it has just its epsilon

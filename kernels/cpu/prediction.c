@@ -28,13 +28,14 @@ static Normalized normalized(const void *values, DType type, int width, Norm nor
 
 static float value_of(const Normalized *row, int col) {
     const size_t size = row->type == DTYPE_F32 ? sizeof(float) : sizeof(uint16_t);
-    return cpu_float_at(row->values + col * size, row->type) * row->scale * row->weight[col];
+    const float value = cpu_float_at(row->values + col * size, row->type);
+    return row->weight ? value * row->scale * row->weight[col] : value;
 }
 
-static size_t state_offset(const Cpu *cpu, int slot, int position) {
+static size_t state_offset(const Cpu *cpu, int slot, int position, int width) {
     const Limits *limits = &cpu->limits;
     const size_t block = cpu_table(cpu, slot)[position / limits->block_size];
-    return (block * limits->block_size + position % limits->block_size) * limits->hidden *
+    return (block * limits->block_size + position % limits->block_size) * width *
            dtype_size(limits->type);
 }
 
@@ -43,12 +44,13 @@ static void keep_row(const void *context, int index, int thread) {
     const Cpu *cpu = ((const Job *)context)->cpu;
     const KeepOp *op = ((const Job *)context)->op;
     const DType type = cpu->limits.type;
-    const int hidden = cpu->limits.hidden;
+    const int width = op->width;
     const size_t at = op->looks_ahead ? cpu->batch->picks[index].row : index;
     const Row row = cpu->work.rows[at];
-    const Normalized final = normalized(op->residual + at * hidden, DTYPE_F32, hidden, op->norm);
-    void *state = (char *)op->states + state_offset(cpu, row.slot, row.position + op->looks_ahead);
-    for (int col = 0; col < hidden; col++) {
+    const Normalized final = normalized(op->residual + at * width, DTYPE_F32, width, op->norm);
+    void *state =
+        (char *)op->states + state_offset(cpu, row.slot, row.position + op->looks_ahead, width);
+    for (int col = 0; col < width; col++) {
         const float value = value_of(&final, col);
         if (type == DTYPE_F32)
             ((float *)state)[col] = value;
@@ -73,8 +75,8 @@ static void join_row(const void *context, int index, int thread) {
     float *residual = op->residual + (size_t)index * hidden;
     const Normalized halves[] = {
         normalized(residual, DTYPE_F32, hidden, op->embedding_norm),
-        normalized((const char *)op->states + state_offset(cpu, row.slot, row.position),
-                   cpu->limits.type, hidden, op->state_norm),
+        normalized((const char *)op->states + state_offset(cpu, row.slot, row.position, op->width),
+                   cpu->limits.type, op->width, op->state_norm),
     };
     float *out = (float *)op->output + (size_t)index * op->count;
     for (int col = op->first; col < op->first + op->count; col++)

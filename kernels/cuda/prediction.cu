@@ -6,7 +6,7 @@ constexpr int WARPS = FLAT_THREADS / WARP;
 
 DEVICE size_t state_offset(const KeptLayout &layout, int block, int position) {
     const int shift = layout.slots.block_shift;
-    return (((size_t)block << shift) + (position & ((1 << shift) - 1))) * layout.hidden;
+    return (((size_t)block << shift) + (position & ((1 << shift) - 1))) * layout.width;
 }
 
 static __global__ void __launch_bounds__(FLAT_THREADS) keep_states(const KeepArgs args) {
@@ -23,7 +23,7 @@ static __global__ void __launch_bounds__(FLAT_THREADS) keep_states(const KeepArg
     if (row.block >= 0)
         normalize_row(layout.type,
                       (uint16_t *)args.op.states + state_offset(layout, row.block, row.position),
-                      {args.op.residual, args.picks, args.op.norm, layout.hidden}, blockIdx.x,
+                      {args.op.residual, args.picks, args.op.norm, layout.width}, blockIdx.x,
                       (float *)shared_memory());
 }
 
@@ -77,20 +77,21 @@ static __global__ void __launch_bounds__(FLAT_THREADS) join_states(const JoinArg
                             (real ? state_offset(args.layout, row.block, row.position) : 0);
 
     float embedding_squares = 0, state_squares = 0;
-    for (int col = first; real && col < hidden; col += step) {
+    for (int col = first; real && col < hidden; col += step)
         embedding_squares += squares_of(load_eight(embedding + col));
+    for (int col = first; real && col < op.width; col += step)
         state_squares += squares_of(load_eight(type, state + col));
-    }
     float *sums = (float *)shared_memory();
     const float embedding_scale = scale_of(embedding_squares, op.embedding_norm, hidden, sums);
-    const float state_scale = scale_of(state_squares, op.state_norm, hidden, sums + WARPS);
+    const float state_scale = scale_of(state_squares, op.state_norm, op.width, sums + WARPS);
     for (int col = first; col < hidden; col += step) {
         store_if_own(args, col, load_eight(embedding + col), embedding_scale,
                      op.embedding_norm.weight + col);
-        store_if_own(args, hidden + col, real ? load_eight(type, state + col) : Eight{},
-                     state_scale, op.state_norm.weight + col);
         store_eight(embedding + col, Eight{});
     }
+    for (int col = first; col < op.width; col += step)
+        store_if_own(args, hidden + col, real ? load_eight(type, state + col) : Eight{},
+                     state_scale, op.state_norm.weight + col);
 }
 
 void launch_join_states(Queue *queue, const JoinArgs *args) {

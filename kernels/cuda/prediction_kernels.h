@@ -13,7 +13,7 @@ typedef struct {
     DType type;
     const Row *rows;
     Slots slots;
-    int hidden;
+    int hidden, width;
 } KeptLayout;
 
 typedef struct {

@@ -10,7 +10,7 @@ import weights
 from drafting import HOT, compare_first_drafts, counted, serving, speculation
 from hub_mock import REPO, MockHub
 from models import VOCAB, random_ids, save_model
-from predictors import FAMILIES, Predictor
+from predictors import FAMILIES, make_predictor
 from server import refusal, rouse
 from test_restarts import restart
 from tokenizers import Tokenizer, decoders
@@ -203,7 +203,9 @@ MTP = speculation(method="mtp", disable_by_batch_size=8)
 
 @pytest.fixture(scope="module")
 def predictor(tmp_path_factory):
-    return functools.cache(lambda variant: Predictor(tmp_path_factory.mktemp(variant), variant))
+    return functools.cache(
+        lambda variant: make_predictor(tmp_path_factory.mktemp(variant), variant)
+    )
 
 
 def check_first_drafts(client, reference, trials):
@@ -223,7 +225,9 @@ def check_a_long_run(client, reference):
     assert accepted > 15
 
 
-@pytest.mark.parametrize(("variant", "ranks"), list(zip(FAMILIES, [2, 1, 3, 1, 2], strict=True)))
+@pytest.mark.parametrize(
+    ("variant", "ranks"), list(zip(FAMILIES, [2, 1, 3, 1, 2, 2, 3], strict=True))
+)
 def test_a_prediction_layer_drafts_as_published(predictor, variant, ranks):
     reference = predictor(variant)
     with serving(reference.folder, MTP, f"-tp={ranks}", "--max-num-batched-tokens=24") as client:

@@ -5,10 +5,18 @@ import torch
 from cuda_servers import emulator_env, gpu_env
 from drafting import HOT, compare_first_drafts, counted, serving, speculation
 from models import random_ids, save_model
-from predictors import Predictor
+from predictors import make_predictor
+from test_gpu_latents import DEEPSEEK, EVERY_EXPERT, GLM
 from test_gpu_recurrent import DELTA_NET
+from test_gpu_streams import SIZES as FLASH_NEXT
 
 SIZES = {"head_dim": 64, "intermediate_size": 128}
+PREDICTING = {
+    "qwen3_5": SIZES | DELTA_NET,
+    "qwen4_exp": FLASH_NEXT,
+    "deepseek_v3": DEEPSEEK | EVERY_EXPERT | {"first_k_dense_replace": 1},
+    "glm5_next": GLM,
+}
 CUDA = ("--device=cuda", "--deterministic", "--max-num-batched-tokens=32")
 
 
@@ -38,9 +46,18 @@ def test_a_model_accepts_all_of_its_own_drafts(env, tmp_path, flags):
 
 
 # With three ranks, one has no column of the join. Rounding changes a few drafts, and FP8 more.
-@pytest.mark.parametrize(("flags", "changed"), [("-tp=3", 1), ("--quantization=fp8", 2)])
-def test_a_prediction_layer_drafts_as_published(env, tmp_path, flags, changed):
-    reference = Predictor(tmp_path, "qwen3_5", torch.float16, **SIZES, **DELTA_NET)
+@pytest.mark.parametrize(
+    ("variant", "flags", "changed"),
+    [
+        ("qwen3_5", "-tp=3", 1),
+        ("qwen3_5", "--quantization=fp8", 2),
+        ("qwen4_exp", "--ngram-table=file", 1),
+        ("deepseek_v3", "-tp=1", 1),
+        ("glm5_next", "-tp=1", 1),
+    ],
+)
+def test_a_prediction_layer_drafts_as_published(env, tmp_path, variant, flags, changed):
+    reference = make_predictor(tmp_path, variant, torch.float16, **PREDICTING[variant])
     with serving(reference.bare, *CUDA, flags, env=env) as client:
         expected = complete(client)
     with serving(reference.folder, *CUDA, flags, speculation(method="mtp"), env=env) as client:

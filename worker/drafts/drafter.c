@@ -65,6 +65,7 @@ static bool open_layer(Drafter *self, Blueprint *target, const Worker__Setup *se
     limits->max_logit_rows = MIN(limits->max_logit_rows, limits->max_slots);
     limits->max_top = (int)setup->max_top;
     limits->recurrence = (Recurrence){RECURRENCE_NONE};
+    limits->ngrams = (Ngrams){0};
     // Back ends know the widest input of a project_add by this.
     limits->intermediate =
         MAX(limits->intermediate, join_width(limits->hidden, limits->collective->ranks));

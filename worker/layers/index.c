@@ -14,7 +14,7 @@ static Index declare_cache(Trunk *trunk, Place place) {
         trunk->chosen =
             registry_add(registry, CLASS_SCRATCH,
                          sizeof(int32_t) * limits->max_rows * limits->index.budget, "index.chosen");
-    Entry *blocks = registry_add(registry, CLASS_CACHE, 0, "index.%d", place.layer);
+    Entry *blocks = registry_add(registry, CLASS_CACHE, 0, "%sindex.%d", trunk->root, place.layer);
     blocks->block_bytes = index_block_bytes(limits);
     return (Index){blocks};
 }

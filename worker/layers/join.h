@@ -16,7 +16,10 @@ int join_width(int hidden, int ranks);
 
 Sublayer *join_new(Trunk *trunk, JoinNames names);
 
-// Stores final states for a later run of `join`, from the residual that a step has left; see
-// KeepOp.
+// For gated streams, all of which are the state. `projection` is applied to each, and the embedding
+// is added to each through its own. The streams' next sublayer completes this.
+Sublayer *streams_join_new(Trunk *trunk, JoinNames names, const char *embedding_projection);
+
+// Stores final states for a later run of `join`, from what a step has left; see KeepOp.
 void join_keep(const Sublayer *join, const Trunk *trunk, Backend *backend, const Entry *final_norm,
                bool looks_ahead);

@@ -137,7 +137,9 @@ Sublayer *latent_attention_new(Trunk *trunk, Place place) {
     LatentAttention *self = NEW(LatentAttention);
     *self = (LatentAttention){{run, prepare}, declare_place_norm(trunk, place)};
     declare_matrices(self, trunk, place);
-    if (trunk->config->index.budget > 0 && !trunk->config->kinds[place.layer].shares_index)
+    const bool predicts = place.layer >= trunk->config->layers; // such a layer has its own index
+    if (trunk->config->index.budget > 0 &&
+        (predicts || !trunk->config->kinds[place.layer].shares_index))
         declare_index(self, trunk, place);
     if (latent->query_rank > 0)
         self->query_norm =

@@ -19,6 +19,7 @@ static void run(const Sublayer *base, const Trunk *trunk, Backend *backend) {
         .residual = trunk->residual->data,
         .input = trunk->input->data,
         .kept = trunk->shares->data,
+        .joined = trunk->second->data,
         .spread = self->spread,
         .collapse = self->collapse,
         .norm = norm_of(trunk, self->norm),

@@ -26,8 +26,15 @@ static void build(Model *model, const ModelConfig *config) {
     model_add(model, mean_streams_new(trunk));
 }
 
+// DeepSeek's, with a plain residual.
+static bool build_predictor(Model *model, const ModelConfig *config) {
+    model->trunk.input = model->trunk.residual;
+    return deepseek_v3_recipe.build_predictor(model, config);
+}
+
 const Recipe glm5_next_recipe = {
     .build = build,
     .roots = (const char *const[]){WRAPPED_ROOT, "language_model.model.", "model.", NULL},
     .extras = (const char *const[]){"model.visual.", "visual.", NULL},
+    .build_predictor = build_predictor,
 };

@@ -106,6 +106,9 @@ Model *model_new_predictor(const Model *target, const Limits *limits, Backend *b
                            .survey = survey,
                            .residual = shared->residual,
                            .input = shared->input,
+                           .streams = shared->streams,
+                           .shares = shared->shares,
+                           .chosen = shared->chosen,
                            .rope = shared->rope,
                            .first = shared->first,
                            .second = shared->second};

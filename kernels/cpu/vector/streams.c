@@ -32,6 +32,15 @@ static void spread(const Job *job, int row) {
     memset(residual, 0, hidden * sizeof(float));
 }
 
+static void spread_joined(const Job *job, int row) {
+    const float *joined = (const float *)job->op->joined + row * (job->hidden + job->wide);
+    float *streams = job->op->streams + row * job->wide;
+    for (size_t at = 0; at < job->wide; at += job->hidden)
+        for (int i = 0; i < job->hidden; i++)
+            streams[at + i] = joined[i] + joined[job->hidden + at + i];
+    memset(job->op->residual + (size_t)row * job->hidden, 0, job->hidden * sizeof(float));
+}
+
 static void add_streams(const Job *job, int row, const float *weights) {
     const int hidden = job->hidden;
     const float *streams = job->op->streams + row * job->wide;
@@ -50,7 +59,9 @@ static void begin_row(const void *context, int row, int thread) {
     const StreamsOp *op = job->op;
     const float *streams = op->streams + row * job->wide;
     float *normed = job->room.normed + row * job->wide;
-    if (op->spread != SPREAD_NONE)
+    if (op->spread == SPREAD_JOINED)
+        spread_joined(job, row);
+    else if (op->spread != SPREAD_NONE)
         spread(job, row);
     if (op->collapse == COLLAPSE_MEAN) {
         const float share = 1 / (float)job->count;

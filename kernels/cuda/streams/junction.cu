@@ -6,20 +6,27 @@ DEVICE size_t stream_offset(const JunctionArgs &args, size_t row, int stream, in
     return (row * args.shape.count + stream) * args.hidden + col;
 }
 
+DEVICE Eight load_joined(const JunctionArgs &args, size_t row, int part, int col) {
+    return load_eight(args.type,
+                      args.joined + (row * (1 + args.shape.count) + part) * args.hidden + col);
+}
+
 DEVICE void spread_eight(Eight (&streams)[MAX_STREAMS], const JunctionArgs &args, int row,
                          int col) {
     float *residual = args.residual + (size_t)row * args.hidden + col;
     const StreamShares &shares = args.kept[row];
+    const bool joins = args.spread == SPREAD_JOINED, begins = joins || args.spread == SPREAD_COPIES;
     Eight old[MAX_STREAMS] = {};
 #pragma unroll
     for (int s = 0; s < MAX_STREAMS; s++) {
         if (s < args.shape.count && args.spread != SPREAD_COPIES)
-            old[s] = load_eight(args.streams + stream_offset(args, row, s, col));
+            old[s] = joins ? load_joined(args, row, 1 + s, col)
+                           : load_eight(args.streams + stream_offset(args, row, s, col));
         streams[s] = old[s];
     }
     if (args.spread == SPREAD_NONE)
         return;
-    const Eight output = load_eight(residual);
+    const Eight output = joins ? load_joined(args, row, 0, col) : load_eight(residual);
     store_eight(residual, Eight{});
 #pragma unroll
     for (int s = 0; s < MAX_STREAMS; s++) {
@@ -31,7 +38,7 @@ DEVICE void spread_eight(Eight (&streams)[MAX_STREAMS], const JunctionArgs &args
             for (int from = 0; from < MAX_STREAMS; from++)
                 add_scaled(streams[s], old[from], shares.mixing[from][s]);
         }
-        add_scaled(streams[s], output, args.spread == SPREAD_COPIES ? 1 : shares.weights[s]);
+        add_scaled(streams[s], output, begins ? 1 : shares.weights[s]);
         store_eight(args.streams + stream_offset(args, row, s, col), streams[s]);
     }
 }

@@ -17,6 +17,7 @@ typedef struct {
     int rows, hidden;
     float *streams, *residual, *input;
     StreamShares *kept;
+    const uint16_t *joined;
     Spread spread;
     Collapse collapse;
     Norm norm;

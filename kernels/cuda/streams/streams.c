@@ -68,6 +68,7 @@ void gpu_streams(Backend *backend, const StreamsOp *op) {
         .residual = op->residual,
         .input = op->input,
         .kept = op->kept,
+        .joined = op->joined,
         .spread = op->spread,
         .collapse = op->collapse,
         .norm = op->norm,
