@@ -409,6 +409,12 @@ def test_a_tunnel_with_no_server_yet_is_no_refusal(curved, keys):
 # Beyond loopback.
 
 
+def at(address, endpoint):
+    """The ready file gives the host's name for every interface, and that need not resolve."""
+    assert f"://{socket.gethostname()}:" in endpoint
+    return endpoint.replace(f"://{socket.gethostname()}:", f"://{address}:")
+
+
 def test_each_listener_needs_its_own_guard_beyond_loopback(tiny, keys):
     curve = f"--rpc-key={keys}/server.key_secret"
     for flags in ["--host=0.0.0.0"], ["--host="], ["--host=0.0.0.0", curve]:
@@ -418,9 +424,7 @@ def test_each_listener_needs_its_own_guard_beyond_loopback(tiny, keys):
 
     everywhere = "--host=0.0.0.0", "--rpc=tcp://*:*"
     with Server(tiny, *FLAGS, *everywhere, curve, env={"VLLM_API_KEY": KEY}) as server:
-        server.http, server.rpc = (
-            e.replace("0.0.0.0", "127.0.0.1") for e in (server.http, server.rpc)
-        )
+        server.http, server.rpc = at("127.0.0.1", server.http), at("127.0.0.1", server.rpc)
         Web(server).read("/version", headers={**bearer(KEY), "Host": "llm.example.org"})
         assert "needs a key" in refused_cli(server, "--api-key", KEY)
         server.cli("status", curve)
@@ -434,8 +438,8 @@ def test_no_auth_opens_only_what_has_no_key(tiny, keys):
         assert f"whoever reaches {server.rpc}" in server.log
     curve = f"--rpc-key={keys}/server.key_secret"
     with Server(tiny, *FLAGS, "--no-auth", "--host=0.0.0.0", curve) as server:
-        assert f"whoever reaches {server.http}" in server.log
-        server.http = server.http.replace("0.0.0.0", "127.0.0.1")
+        assert f"whoever reaches {at('0.0.0.0', server.http)}" in server.log
+        server.http = at("127.0.0.1", server.http)
         Web(server).read("/version", headers={"Host": "llm.example.org"})
         Web(server).error(403, "/sleep", b"", headers={"Origin": "https://example.org"})
         assert is_shut_out(server)
