@@ -206,7 +206,12 @@ static void complete_span(Engine *engine, const PlannedSpan *span, Picks *picks)
     for (int i = 0; i < span->samples + span->drafts; i++) {
         Output output = next_pick(picks, OUTPUT_TOKEN, request->logprobs);
         finite &= output.token != RESULT_NOT_FINITE;
-        if (sequence->state != SEQUENCE_ENDED && output.token != RESULT_REJECTED)
+        if (sequence->state == SEQUENCE_ENDED || output.token == RESULT_REJECTED)
+            continue;
+        // A wrong draft may be to blame: in a GPU's products, its NaN reaches the rows before it.
+        if (output.token == RESULT_NOT_FINITE && span->drafts > 0)
+            scheduler_retry_plainly(&engine->scheduler, sequence);
+        else
             take_token(engine, sequence, &output);
     }
     if (!finite)

@@ -54,6 +54,7 @@ typedef struct Sequence {
     int fork;           // rows that it had in common with cached blocks when it was admitted
     size_t queue_index; // while waiting
     Hunch hunch;
+    bool shuns_drafts; // since a span with some gave NaN
 } Sequence;
 
 enum { NO_ROUTES = -1 };

@@ -169,21 +169,26 @@ static Sequence *last_running(const Scheduler *scheduler) {
     return scheduler->running ? scheduler->running->prev : NULL;
 }
 
-static void requeue_last(Scheduler *scheduler) {
-    Sequence *victim = last_running(scheduler);
+static void requeue(Scheduler *scheduler, Sequence *victim) {
     assert(victim);
     stop_running(scheduler, victim, SEQUENCE_WAITING);
     queue_add(&scheduler->waiting, victim);
 }
 
 static void preempt_last(Scheduler *scheduler) {
-    requeue_last(scheduler);
+    requeue(scheduler, last_running(scheduler));
     scheduler->preemptions++;
 }
 
 void scheduler_requeue_all(Scheduler *scheduler) {
     while (scheduler->running)
-        requeue_last(scheduler);
+        requeue(scheduler, last_running(scheduler));
+}
+
+void scheduler_retry_plainly(Scheduler *scheduler, Sequence *sequence) {
+    sequence->shuns_drafts = true;
+    if (sequence->state == SEQUENCE_RUNNING)
+        requeue(scheduler, sequence);
 }
 
 static WaitQueue *queue_for(Scheduler *scheduler, const Sequence *sequence) {
@@ -308,7 +313,7 @@ static void decode(Scheduler *scheduler, Round *round, Sequence *sequence) {
     const int first = sequence->planned, row = sequence_next_row(sequence);
     int32_t drafts[MAX_DRAFTS];
     const int count =
-        speculation_is_on(&scheduler->speculation, round->batch)
+        speculation_is_on(&scheduler->speculation, round->batch) && !sequence->shuns_drafts
             ? speculation_propose(&scheduler->speculation, drafts, sequence, round->batch)
             : 0;
     const int behind = MIN(row - first, round->spare);
@@ -325,7 +330,8 @@ bool scheduler_wants_drafts(Scheduler *scheduler) {
         return false;
     int32_t drafts[MAX_DRAFTS];
     for (Sequence *sequence = scheduler->running; sequence; sequence = sequence->next)
-        if (is_decoding(sequence) && speculation_propose(speculation, drafts, sequence, batch) > 0)
+        if (is_decoding(sequence) && !sequence->shuns_drafts &&
+            speculation_propose(speculation, drafts, sequence, batch) > 0)
             return true;
     return false;
 }

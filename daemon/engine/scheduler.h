@@ -54,6 +54,9 @@ void scheduler_append(Scheduler *scheduler, Sequence *sequence, int32_t token);
 // Takes the sequence's blocks and snapshots out of the prefix cache, because they may hold a NaN.
 void scheduler_distrust(Scheduler *scheduler, Sequence *sequence);
 
+// Has the sequence computed again, with no drafts from now on. Its last span had some.
+void scheduler_retry_plainly(Scheduler *scheduler, Sequence *sequence);
+
 // Ends a sequence, in whatever state it is.
 void scheduler_end(Scheduler *scheduler, Sequence *sequence);
 
