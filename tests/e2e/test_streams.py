@@ -284,4 +284,4 @@ def test_inspect_plans_the_real_sizes(tmp_path):
 
     assert plan("--ngram-table=device") == pytest.approx([total, 95.4], abs=0.2)
     assert plan() == pytest.approx([total - 95.4, 95.4], abs=0.2)
-    assert plan("-tp=4", FILE, "--quantization=fp8")[1] == pytest.approx(95.4, abs=0.2)
+    assert plan("-tp=4", FILE, "--quantization=fp8")[1] == pytest.approx(4 * round(95.37 / 4, 1))
