@@ -136,10 +136,13 @@ static bool has_more_words(const Parser *parser, FlagKind kind) {
 // The flag's word may go on with a path of keys. A last key that ends in + adds to a list.
 static void store_json(Parser *parser, const Flag *flag) {
     const char *word = parser->next[-1], *text = take_value(parser, flag->name, flag->kind);
-    json_t **root = flag->target, *value = json_loads(text, JSON_DECODE_ANY, NULL);
+    json_error_t syntax;
+    json_t **root = flag->target, *value = json_loads(text, JSON_DECODE_ANY, &syntax);
     json_t *object = *root = *root ? *root : json_object();
     const size_t length = strcspn(word, "="), name_length = MIN(strcspn(word, "."), length);
     if (name_length == length) {
+        if (!value)
+            usage_error(parser->command, "--%s must be a JSON object: %s", flag->name, syntax.text);
         if (json_object_update_recursive(object, value) != 0)
             usage_error(parser->command, "--%s must be a JSON object", flag->name);
         json_decref(value);

@@ -7,10 +7,19 @@
 enum { USUAL_DRAFTS = 4, USUAL_SHORTEST_MATCH = 2, USUAL_LONGEST_MATCH = 5, MAX_MATCH = 256 };
 
 // These say how vLLM runs its drafts, and cannot change a result here.
-static const char *const passed_over[] = {
-    "draft_tensor_parallel_size",   "max_model_len",     "enforce_eager",
-    "disable_padded_drafter_batch", "disable_logprobs",  "draft_sample_method",
-    "rejection_sample_method",      "attention_backend", "moe_backend"};
+static const char *const passed_over[] = {"draft_tensor_parallel_size",
+                                          "max_model_len",
+                                          "enforce_eager",
+                                          "disable_padded_drafter_batch",
+                                          "disable_logprobs",
+                                          "draft_sample_method",
+                                          "rejection_sample_method",
+                                          "attention_backend",
+                                          "moe_backend",
+                                          "code_revision",
+                                          "use_local_argmax_reduction",
+                                          "index_share_for_mtp_iteration",
+                                          "num_speculative_tokens_per_batch_size"};
 
 typedef struct {
     json_t *json;

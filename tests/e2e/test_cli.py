@@ -184,6 +184,7 @@ def test_deadlines_hold_on_a_frozen_server(tiny, tmp_path):
         ("serve m --fake-quant keys=fp8", "must be fp8, nvfp4, or a list"),
         ("serve m --fake-quant kv=fp8 --kv-cache-dtype int8", "would both round the KV cache"),
         ("serve m --quantization-config [1]", "--quantization-config must be a JSON object"),
+        ("serve m -sc {method:ngram}", "JSON object: string or '}' expected near 'method'"),
         ("serve m --enable-lora", "--enable-lora is not supported; merge"),
         ("serve m --lora-modules a=b c=d", "--lora-modules is not supported"),
         ("serve m --speculative-config.method medusa", 'the method is "medusa"'),

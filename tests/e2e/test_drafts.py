@@ -260,6 +260,22 @@ def test_updates_may_lack_the_prediction_layer(predictor):
         check_some_accepted(client, plain_bits(reference.bare))
 
 
+@pytest.mark.parametrize("variant", ["qwen4_exp", "glm5_next"])
+def test_a_sparse_prediction_layer_sleeps_and_restarts(predictor, variant):
+    reference = predictor(variant)
+    as_for_vllm = speculation(
+        method="mtp", index_share_for_mtp_iteration=True, use_local_argmax_reduction=True
+    )
+    with serving(reference.folder, as_for_vllm, "-tp=2") as client:
+        client.command("Sleep", level=2)
+        client.command("Wake")
+        weights.update(client, weights.read_tensors(reference.bare))
+        check_first_drafts(client, reference, 5)
+        client.command("Reload", folder=str(reference.bare))
+        restart(client)
+        check_first_drafts(client, reference, 5)
+
+
 def test_a_prediction_layer_follows_quantization(predictor):
     reference = predictor("qwen3_5_moe")
     flags = [
