@@ -135,6 +135,7 @@ typedef struct {
     int layers;             // that have a router
     int experts, per_token; // of the whole model
     int width;              // this rank's share of a routed expert's inner width
+    bool has_unrouted;      // a layer may be its shared expert alone
 } Mixture;
 
 // The sizes of a residual of several streams; all 0 for a plain one.

@@ -77,7 +77,7 @@ Limits budget_limits(const Budget *budget, const Device *device, const Worker__S
             kv_cache_choose(setup->kv_cache_dtype, &config->quantization,
                             !setup->observes && !*setup->fake_kv && config->latent.size == 0),
         .mixture = {config->mixture.layers, config->mixture.experts, config->mixture.per_token,
-                    shard->routed.own.count},
+                    shard->routed.own.count, .has_unrouted = config->family == FAMILY_NEMOTRON_H},
         .recurrence = recurrence_of(config, shard),
         .streams = {config->streams.count, config->streams.rank},
         .index = {config->index.heads, config->index.size, config->index.pool, config->index.budget,

@@ -254,7 +254,7 @@ Blender *blender_open(Backend *backend, const Blend *blend, const Collective *co
         .heads = {1, 1, 1, 0, 64},
         .collective = collective,
         .mixture = {blend->experts ? BLEND_LAYERS : 0, blend->experts, blend->per_token,
-                    inner.count},
+                    inner.count, .has_unrouted = !blend->experts},
     };
     Blender *blender = NEW(Blender);
     *blender = (Blender){*blend, NEW(Rig)};
