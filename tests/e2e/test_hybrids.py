@@ -1,5 +1,7 @@
 """Models with recurrent state give the same bits whatever becomes of their records."""
 
+import json
+
 import pytest
 import weights
 from models import random_ids
@@ -169,6 +171,9 @@ def test_new_weights_find_no_old_snapshot(folder, client, alone, tmp_path):
 
 
 def test_with_a_quantized_cache(folder, alone):
+    if json.loads((folder / "config.json").read_text())["model_type"].startswith("glm5_next"):
+        assert "latent attention has no quantized" in refusal(folder, "--kv-cache-dtype=int8")
+        return
     with Server(folder, *SMALL, "--kv-cache-dtype=int8") as server, Client(server) as client:
         first, again = (client.generate(PROMPT, **SETTINGS) for _ in range(2))
     assert again.usage.cached_tokens == 144
