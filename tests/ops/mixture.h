@@ -24,7 +24,7 @@ typedef struct {
     bool cloned;               // for benchmarks: all experts are copies of the first
     int max_rows;
     int bottleneck; // its width, or 0
-    float limit; // ExpertsOp's
+    float limit;    // ExpertsOp's
 } Blend;
 
 // The operation is layer 1 of 2, to show where its report goes.
