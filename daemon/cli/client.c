@@ -47,9 +47,10 @@ static bool ask_mechanism(Client *client, int *mechanism, double end, Error *err
         if (id_size < 0)
             continue;
         const int more = zmq_recv(raw, greeting + size, NAME_END - size, 0);
-        size = more > 0 ? size + more : 0; // nothing, when a connection begins or ends
-        if (more == 0 && zmq_send(raw, id, id_size, ZMQ_SNDMORE | ZMQ_DONTWAIT) >= 0)
+        // The server speaks first. What was sent to a dead tunnel would wait, and reach it too.
+        if (size == 0 && more > 0 && zmq_send(raw, id, id_size, ZMQ_SNDMORE | ZMQ_DONTWAIT) >= 0)
             zmq_send(raw, opening, sizeof opening, ZMQ_DONTWAIT);
+        size = more > 0 ? size + more : 0; // nothing, when a connection begins or ends
     }
     zmq_close(raw);
     *mechanism = strcmp(greeting + NAME, "CURVE") == 0   ? ZMQ_CURVE

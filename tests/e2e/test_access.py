@@ -388,7 +388,7 @@ def test_a_tunnel_with_no_server_yet_is_no_refusal(curved, keys):
             sink.shutdown(socket.SHUT_WR)
 
     def tunnel(listener, stack):
-        for _ in range(3):
+        for _ in range(8):
             listener.accept()[0].close()
         for _ in "greeting", "calls":
             near = stack.enter_context(listener.accept()[0])
