@@ -133,6 +133,8 @@ static void *take(Arena *arena, size_t count, size_t size) {
 
 static void lay_out_experts(ExpertsWork *work, const Limits *limits, Arena *arena) {
     const Mixture *mixture = &limits->mixture;
+    if (mixture->layers == 0 && !mixture->has_unrouted)
+        return;
     const size_t rows = experts_round_rows(limits), uses = rows * (mixture->per_token + 1);
     work->norm_scales = take(arena, rows, sizeof(float));
     work->logits =

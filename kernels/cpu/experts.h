@@ -7,9 +7,7 @@
 
 // An expert's weights are read once in a round, so a round should give each expert several rows.
 static inline int experts_round_rows(const Limits *limits) {
-    if (limits->mixture.layers > 0)
-        return MIN(limits->max_rows, 1024);
-    return limits->mixture.has_unrouted ? MIN(limits->max_rows, BLOCK_ROWS) : 0;
+    return MIN(limits->max_rows, limits->mixture.layers > 0 ? 1024 : BLOCK_ROWS);
 }
 
 typedef struct {
